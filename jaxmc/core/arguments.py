@@ -1,0 +1,84 @@
+"""Checks of users' arguments. Each returns the value in the one form that jaxmc works with."""
+
+import numbers
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxmc.core.module import PyTree, Scalar
+
+
+def is_traced(tree: PyTree) -> bool:
+    """Whether any leaf has no value yet, because a JAX transformation is tracing it."""
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
+def count(name: str, value: Any, least: int = 1) -> int:
+    """A whole number, at least `least`."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{name} must be a Python integer, but is {value!r}.")
+    if int(value) < least:
+        raise ValueError(f"{name} must be at least {least}, but is {value}.")
+    return int(value)
+
+
+def real_array(name: str, value: Any, ndim: int, positive: bool = False) -> Any:
+    """A finite array with `ndim` axes. Its type never depends on how it was written, so nothing retraces."""
+    if np.ndim(value) != ndim:
+        kind = ("a single number", "a vector", "a matrix")[ndim]
+        raise ValueError(f"{name} must be {kind}, but has shape {np.shape(value)}.")
+    if is_traced(value):
+        return value
+    array = np.asarray(value, float)
+    if not np.isfinite(array).all() or (positive and (array <= 0).any()):
+        raise ValueError(f"{name} must be finite{' and positive' if positive else ''}, but is {value}.")
+    return array
+
+
+def fraction(name: str, value: Scalar) -> Scalar:
+    """A number from 0 to 1."""
+    value = real_array(name, value, 0)
+    if not is_traced(value) and not 0 <= value <= 1:
+        raise ValueError(f"{name} must be between 0 and 1, but is {value}.")
+    return value
+
+
+def function(name: str, value: Any) -> None:
+    """Anything callable."""
+    if not callable(value):
+        raise TypeError(f"{name} must be a function, but is of type {type(value).__name__}.")
+
+
+def key_words(key: Any) -> jax.Array:
+    """The last two 32-bit words of one random key, typed or raw."""
+    dtype, shape = getattr(key, "dtype", None), getattr(key, "shape", None)
+    if dtype is not None and shape == () and jnp.issubdtype(dtype, jax.dtypes.prng_key):
+        key = jax.random.key_data(key)
+    elif dtype != np.uint32 or shape != (2,):
+        raise TypeError(
+            f"key must be one key, such as jax.random.key(0), but is {key!r}. "
+            "jaxmc gives each chain its own stream from it."
+        )
+    return key if key.shape == (2,) else key[-2:]
+
+
+def arrays(name: str, tree: PyTree, floating: bool) -> PyTree:
+    """A pytree of real arrays in JAX's current precision, with integers made `floating` on request."""
+
+    def convert(path: Any, leaf: Any) -> Any:
+        array = leaf if isinstance(leaf, jax.Array) else np.asarray(leaf)
+        is_float = jnp.issubdtype(array.dtype, jnp.floating)
+        if not (is_float or array.dtype.kind in "biu"):
+            where = name + jax.tree_util.keystr(path)
+            raise TypeError(f"{where} must hold real numbers, but has dtype {array.dtype}.")
+        dtype = jax.dtypes.canonicalize_dtype(float if floating and not is_float else array.dtype)
+        if dtype == array.dtype and not getattr(array, "weak_type", False):
+            return array
+        return array.astype(dtype)
+
+    tree = jax.tree.map_with_path(convert, tree)
+    if not any(leaf.size for leaf in jax.tree.leaves(tree)):
+        raise ValueError(f"{name} holds no numbers, so there is nothing to sample.")
+    return tree

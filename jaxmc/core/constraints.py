@@ -1,0 +1,227 @@
+"""Smooth one-to-one maps from the real line onto constrained sets, with their log Jacobians."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.nn import log_sigmoid, log_softmax, sigmoid
+
+from jaxmc.core.arguments import is_traced
+from jaxmc.core.module import Module, static
+
+
+class Constraint(Module):
+    """A set of arrays, with a map onto it. Leading axes are independent copies."""
+
+    def constrain(self, free: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """Return the value that `free` stands for, and the total log Jacobian of the map."""
+        raise NotImplementedError
+
+    def unconstrain(self, value: jax.Array) -> jax.Array:
+        """Invert `constrain`."""
+        raise NotImplementedError
+
+    def describe(self) -> str:
+        """Finish the sentence "It must be ..."."""
+        return f"inside {self!r}"
+
+    def fits(self, shape: tuple[int, ...]) -> bool:
+        """Whether a value of this shape can meet the constraint. Bounds must broadcast to it."""
+        return all(
+            np.ndim(bound) <= len(shape)
+            and all(n in (1, m) for n, m in zip(np.shape(bound)[::-1], shape[::-1], strict=False))
+            for bound in jax.tree.leaves(self)
+        )
+
+
+class HalfLine(Constraint):
+    """Numbers beyond `bound`, in the direction of `sign`."""
+
+    bound: Any
+    sign: int = static()
+
+    def constrain(self, free: jax.Array) -> tuple[jax.Array, jax.Array]:
+        return _like(free, self.bound) + self.sign * jnp.exp(free), free.sum()
+
+    def unconstrain(self, value: jax.Array) -> jax.Array:
+        return jnp.log(self.sign * (value - _like(value, self.bound)))
+
+    def describe(self) -> str:
+        return f"{'greater' if self.sign > 0 else 'less'} than {self.bound}"
+
+
+class Interval(Constraint):
+    """Numbers between two finite bounds."""
+
+    low: Any
+    high: Any
+
+    def constrain(self, free: jax.Array) -> tuple[jax.Array, jax.Array]:
+        low, high = _like(free, self.low), _like(free, self.high)
+        # Measuring from the nearer bound keeps small distances to it exact.
+        value = jnp.where(free < 0, low + (high - low) * sigmoid(free), high - (high - low) * sigmoid(-free))
+        return value, jnp.sum(jnp.log(high - low) + 2 * log_sigmoid(free) - free)
+
+    def unconstrain(self, value: jax.Array) -> jax.Array:
+        return jnp.log(value - _like(value, self.low)) - jnp.log(_like(value, self.high) - value)
+
+    def describe(self) -> str:
+        return f"strictly between {self.low} and {self.high}"
+
+
+class Ordered(Constraint):
+    """Increasing vectors, as a first entry and the logs of the gaps. If `positive`, they start above 0."""
+
+    positive: bool = static()
+
+    def constrain(self, free: jax.Array) -> tuple[jax.Array, jax.Array]:
+        first, gaps = jnp.split(free, [0 if self.positive else 1], axis=-1)
+        return jnp.concatenate([first, jnp.exp(gaps)], -1).cumsum(-1), gaps.sum()
+
+    def unconstrain(self, value: jax.Array) -> jax.Array:
+        first = jnp.log(value[..., :1]) if self.positive else value[..., :1]
+        return jnp.concatenate([first, jnp.log(jnp.diff(value))], -1)
+
+    def describe(self) -> str:
+        return f"a strictly increasing vector{' of positive numbers' if self.positive else ''}"
+
+    def fits(self, shape: tuple[int, ...]) -> bool:
+        return len(shape) >= 1
+
+
+class Simplex(Constraint):
+    """Positive vectors that sum to one: the softmax of a vector that sums to zero.
+
+    A Householder reflection carries the K - 1 free numbers onto that plane. It keeps lengths and angles,
+    so no category is special, and it costs O(K).
+    """
+
+    def constrain(self, free: jax.Array) -> tuple[jax.Array, jax.Array]:
+        logs = log_softmax(_reflect(jnp.concatenate([free, jnp.zeros_like(free[..., :1])], -1)))
+        size = logs.shape[-1]
+        return jnp.exp(logs), jnp.sum(logs + math.log(size) / (2 * size))
+
+    def unconstrain(self, value: jax.Array) -> jax.Array:
+        return _reflect(jnp.log(value))[..., :-1]
+
+    def describe(self) -> str:
+        return "a vector of at least two positive numbers that sum to one"
+
+    def fits(self, shape: tuple[int, ...]) -> bool:
+        return len(shape) >= 1 and shape[-1] >= 2
+
+
+class _SquareMatrix(Constraint):
+    """A positive definite matrix, or its Cholesky factor if `as_factor`."""
+
+    as_factor: bool = static()
+
+    def _factor(self, value: jax.Array) -> jax.Array:
+        return value if self.as_factor else jnp.linalg.cholesky(value)
+
+    def _named(self, matrix: str) -> str:
+        return f"the lower Cholesky factor of {matrix}" if self.as_factor else matrix
+
+    def fits(self, shape: tuple[int, ...]) -> bool:
+        return len(shape) >= 2 and shape[-1] == shape[-2]
+
+
+class Correlation(_SquareMatrix):
+    """Correlation matrices. Each row of the factor is a row of free numbers and a 1, scaled to length one."""
+
+    def constrain(self, free: jax.Array) -> tuple[jax.Array, jax.Array]:
+        rows = _lower_triangle(free, -1)
+        size = rows.shape[-1]
+        identity = jnp.eye(size, dtype=free.dtype)
+        log_diagonal = -0.5 * jnp.log1p(jnp.sum(rows**2, -1))
+        factor = (rows + identity) * jnp.exp(log_diagonal)[..., None]
+        if self.as_factor:
+            return factor, jnp.sum(log_diagonal * _like(log_diagonal, np.arange(size) + 2))
+        return jnp.where(identity > 0, 1, _gram(factor)), (size + 1) * log_diagonal.sum()
+
+    def unconstrain(self, value: jax.Array) -> jax.Array:
+        factor = self._factor(value)
+        rows = factor / jnp.diagonal(factor, axis1=-2, axis2=-1)[..., None]
+        return rows[..., *np.tril_indices(value.shape[-1], -1)]
+
+    def describe(self) -> str:
+        return self._named("a symmetric, positive definite matrix with ones on its diagonal")
+
+
+class Covariance(_SquareMatrix):
+    """Covariance matrices. Each row of the factor is a row of free numbers and a 1, times a positive scale.
+
+    The free numbers off the diagonal therefore have no units.
+    """
+
+    def constrain(self, free: jax.Array) -> tuple[jax.Array, jax.Array]:
+        rows = _lower_triangle(free, 0)
+        size = rows.shape[-1]
+        log_diagonal = jnp.diagonal(rows, axis1=-2, axis2=-1)
+        factor = jnp.where(np.eye(size, dtype=bool), 1, rows) * jnp.exp(log_diagonal)[..., None]
+        if self.as_factor:
+            return factor, jnp.sum(log_diagonal * _like(log_diagonal, np.arange(size) + 1))
+        return _gram(factor), jnp.sum((size + 1) * log_diagonal + math.log(2))
+
+    def unconstrain(self, value: jax.Array) -> jax.Array:
+        factor, size = self._factor(value), value.shape[-1]
+        diagonal = jnp.diagonal(factor, axis1=-2, axis2=-1)[..., None]
+        rows = jnp.where(np.eye(size, dtype=bool), jnp.log(diagonal), factor / diagonal)
+        return rows[..., *np.tril_indices(size)]
+
+    def describe(self) -> str:
+        return self._named("a symmetric, positive definite matrix")
+
+
+def interval(low: Any, high: Any) -> Constraint:
+    """Numbers strictly between `low` and `high`. Bounds may be arrays, and one may be infinite."""
+    if is_traced((low, high)):
+        return Interval(low, high)
+    low, high = np.asarray(low, float), np.asarray(high, float)
+    if not np.all(low < high):
+        raise ValueError(f"interval needs low < high, but low is {low} and high is {high}.")
+    if np.isfinite(low).all() and np.isfinite(high).all():
+        return Interval(low, high)
+    if np.isfinite(low).all() and np.isinf(high).all():
+        return HalfLine(low, 1)
+    if np.isinf(low).all() and np.isfinite(high).all():
+        return HalfLine(high, -1)
+    raise ValueError(
+        f"interval needs one bound that is finite throughout, and another that is all finite or all "
+        f"infinite, but low is {low} and high is {high}. Split the parameter, and use None for no constraint."
+    )
+
+
+positive = interval(0, np.inf)
+ordered = Ordered(positive=False)
+positive_ordered = Ordered(positive=True)
+simplex = Simplex()
+correlation_matrix = Correlation(as_factor=False)
+correlation_cholesky = Correlation(as_factor=True)
+covariance_matrix = Covariance(as_factor=False)
+covariance_cholesky = Covariance(as_factor=True)
+
+
+def _like(array: jax.Array, value: Any) -> jax.Array:
+    return jnp.broadcast_to(jnp.asarray(value, array.dtype), array.shape)
+
+
+def _reflect(vector: jax.Array) -> jax.Array:
+    """The reflection that swaps the last axis with the direction of all ones."""
+    size = vector.shape[-1]
+    normal = np.full(size, size**-0.5) - (np.arange(size) == size - 1)
+    unit = _like(vector, normal / np.linalg.norm(normal))
+    return vector - 2 * unit * jnp.sum(unit * vector, -1, keepdims=True)
+
+
+def _lower_triangle(entries: jax.Array, offset: int) -> jax.Array:
+    """Fill a square matrix row by row, up to the diagonal `offset`."""
+    size = math.isqrt(2 * entries.shape[-1]) - offset
+    matrix = jnp.zeros((*entries.shape[:-1], size, size), entries.dtype)
+    return matrix.at[..., *np.tril_indices(size, offset)].set(entries)
+
+
+def _gram(factor: jax.Array) -> jax.Array:
+    return jnp.matmul(factor, factor.mT, precision="highest")

@@ -1,0 +1,33 @@
+"""The limit on how many draws are kept."""
+
+import math
+
+import jax
+import psutil
+
+from jaxmc.core.module import PyTree
+
+SHARE = 0.4
+"""The share of the machine's memory that draws may fill. They may be copied once, so it is under a half."""
+
+INFO_BYTES = 32
+"""What the statistics of one draw take, at most."""
+
+
+def most_draws(draw: PyTree, num_chains: int) -> int:
+    """How many draws of each chain fit in memory, given the shapes of one draw."""
+    return int(SHARE * psutil.virtual_memory().total) // (num_chains * _size(draw))
+
+
+def check_draws_fit(draw: PyTree, num_chains: int, num_draws: int) -> None:
+    """Refuse `num_draws` draws of each chain if they would not fit."""
+    if num_draws > (most := most_draws(draw, num_chains)):
+        raise MemoryError(
+            f"{num_draws:,} draws of {num_chains:,} chains would take "
+            f"{num_draws * num_chains * _size(draw) / 1e9:,.1f} GB, and there is room for {most:,} draws. "
+            "Keep fewer with thin=, or less of each with record=."
+        )
+
+
+def _size(draw: PyTree) -> int:
+    return INFO_BYTES + sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(draw))

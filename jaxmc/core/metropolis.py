@@ -1,0 +1,112 @@
+"""The Metropolis rule, and the kernels that are a proposal followed by it."""
+
+from dataclasses import KW_ONLY
+from typing import Any, ClassVar, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxmc.core import arguments
+from jaxmc.core.kernel import Kernel
+from jaxmc.core.metrics import Metric
+from jaxmc.core.module import PyTree, Scalar
+from jaxmc.core.noise import Noise, uniforms
+from jaxmc.core.state import Info, State
+
+DIVERGENCE = 1000.0
+"""An energy error that no stable integrator makes. Stan and its peers use the same figure."""
+
+_LEAST_LOG_RATE = -80.0
+"""Below any uniform number, yet above underflow, so that a rate of exactly 0 means "outside the support"."""
+
+
+class Proposal(NamedTuple):
+    """A candidate state, with the terms of its acceptance ratio besides the log density.
+
+    Attributes:
+        state: The candidate.
+        forward: Minus the log density of proposing it. For Hamiltonian moves, the first kinetic energy.
+        backward: The same for the way back. For Hamiltonian moves, the last kinetic energy.
+        num_evaluations: Evaluations of the log density that it took.
+    """
+
+    state: State
+    forward: Scalar = 0.0
+    backward: Scalar = 0.0
+    num_evaluations: Scalar = 1
+
+
+def metropolis(state: State, proposal: Proposal, uniform: jax.Array, hamiltonian: bool) -> tuple[State, Info]:
+    """Accept `proposal` if `uniform` is below its acceptance ratio.
+
+    A candidate whose log density is not finite, or whose ratio is NaN, is rejected.
+    """
+    candidate, forward, backward, num_evaluations = proposal
+    correction = jnp.asarray(forward - backward, state.log_density.dtype)
+    log_ratio = candidate.log_density - state.log_density + correction
+    in_support = jnp.isfinite(candidate.log_density)
+    rate = jnp.where(in_support & ~jnp.isnan(log_ratio), jnp.exp(jnp.clip(log_ratio, _LEAST_LOG_RATE, 0)), 0)
+    accepted = uniform < rate
+    state = jax.tree.map(lambda new, old: jnp.where(accepted, new, old), candidate, state)
+    diverging, energy = jnp.asarray(False), -state.log_density
+    if hamiltonian:
+        # Leaving the support is an ordinary rejection, unless the momentum has blown up as well.
+        diverging = ~(jnp.where(in_support, log_ratio, correction) > -DIVERGENCE)
+        energy += jnp.where(accepted, backward, forward).astype(energy.dtype)
+    return state, Info(rate, accepted, diverging, energy, jnp.asarray(num_evaluations, jnp.int32))
+
+
+class MetropolisKernel(Kernel):
+    """A kernel whose subclasses write `propose`.
+
+    Their `draw` returns, as each chain's own noise, a pair: the proposal's noise and a uniform number.
+    """
+
+    hamiltonian: ClassVar[bool] = False
+
+    def propose(self, state: State, noise: PyTree, shared: PyTree) -> Proposal:
+        """Make a candidate for one chain. By default `noise` is a key."""
+        raise NotImplementedError(f"{type(self).__name__} must define propose(state, noise, shared).")
+
+    def draw(self, key: jax.Array, state: State) -> Noise:
+        first, second = jax.random.split(key)
+        uniform = uniforms(second, state.log_density.shape, state.log_density.dtype)
+        return Noise((super().draw(first, state).own, uniform))
+
+    def move(self, state: State, noise: Noise) -> tuple[State, Info]:
+        own, uniform = noise.own
+        return metropolis(state, self.propose(state, own, noise.shared), uniform, self.hamiltonian)
+
+    def step(self, state: State, key: jax.Array) -> tuple[State, Info]:
+        return self.move(state, self.draw(key, state))
+
+
+class ScaledKernel(MetropolisKernel):
+    """A Metropolis kernel on real vectors with a step size and a metric, both of which `sample` tunes."""
+
+    step_size: Scalar = 0.1
+    _: KW_ONLY
+    metric: Metric = Metric()
+
+    continuous: ClassVar[bool] = True
+    target_acceptance: ClassVar[float] = 0.5
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._set(step_size=arguments.real_array("step_size", self.step_size, 0, positive=True))
+        if not isinstance(self.metric, Metric):
+            raise TypeError(
+                f"metric must be a DiagonalMetric, LowRankMetric or DenseMetric, "
+                f"but is of type {type(self.metric).__name__}."
+            )
+
+    def evaluate(self, free: PyTree) -> State:
+        self.metric.check_size(sum(leaf.size for leaf in jax.tree.leaves(free)))
+        return super().evaluate(free)
+
+    def draw_uniforms(self, key: jax.Array, state: State, extra: int) -> tuple[jax.Array, Any]:
+        """Each chain's uniform numbers: a vector as long as its position, and `extra` single ones."""
+        leaves, batch = jax.tree.leaves(state.free), state.log_density.shape
+        size = sum(leaf.size for leaf in leaves) // state.log_density.size
+        numbers = uniforms(key, (*batch, size + extra), jnp.result_type(*leaves))
+        return numbers[..., :size], [numbers[..., size + i] for i in range(extra)]

@@ -1,0 +1,134 @@
+"""`run`: a kernel, vmapped over chains and scanned over steps."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxmc.core import arguments
+from jaxmc.core.driver import advance, recorded
+from jaxmc.core.kernel import Kernel
+from jaxmc.core.memory import check_draws_fit
+from jaxmc.core.metropolis import MetropolisKernel
+from jaxmc.core.module import PyTree
+from jaxmc.core.noise import stream
+from jaxmc.core.state import Info, State
+from jaxmc.core.tracing import trial
+
+
+class Trace(NamedTuple):
+    """What `run` returns.
+
+    Attributes:
+        draws: The positions, or what `record` made of them. Leaves are shaped (chain, draw, ...).
+        state: The last state of each chain. Pass it to `run`, with a new key, to go on.
+        info: What happened on the way to each draw. Leaves are shaped (chain, draw).
+    """
+
+    draws: PyTree
+    state: State
+    info: Info
+
+
+def run(
+    kernel: Kernel,
+    positions: PyTree,
+    *,
+    key: jax.Array,
+    num_steps: int,
+    burn_in: int = 0,
+    thin: int = 1,
+    record: Callable[[PyTree], PyTree] | None = None,
+    pathwise: bool = False,
+) -> Trace:
+    """Run many chains of `kernel`, as it is. Works under jit, vmap, scan and shard_map.
+
+    Args:
+        kernel: The move.
+        positions: The starts, with a leading chain axis on every leaf, or the `state` of an earlier run.
+        key: One random key.
+        num_steps: Steps after the burn-in. `num_steps // thin` draws are kept, ending with the last step.
+        burn_in: Steps to take first and not keep.
+        thin: Keep one step in this many.
+        record: Keep `record(position)` in place of the position.
+        pathwise: Allow derivatives that hold every accept decision fixed. They are not derivatives of
+            expectations, so by default differentiating a Metropolis kernel's run is an error.
+    """
+    if not isinstance(kernel, Kernel):
+        raise TypeError(f"kernel must be a kernel, such as jaxmc.HMC(log_density, 0.1), but is {kernel!r}.")
+    words, thin = arguments.key_words(key), arguments.count("thin", thin)
+    num_draws, spare = divmod(arguments.count("num_steps", num_steps, least=thin), thin)
+    burn_in = arguments.count("burn_in", burn_in, least=0) + spare
+    if isinstance(positions, State):
+        # Its cached values may come from a kernel with other data, so only the position counts.
+        positions = positions.position
+    positions = arguments.arrays("positions", positions, kernel.continuous)
+    chain = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), _with_chain_axis(positions))
+
+    version, draw = trial(kernel, chain, record)
+    states = _start(kernel, positions, version)
+    _check_starts(states)
+    check_draws_fit(draw, len(states.log_density), num_draws)
+    trace = _scan(kernel, states, words, burn_in, num_draws, thin, record, version)
+    if isinstance(kernel, MetropolisKernel) and not pathwise and arguments.is_traced(trace):
+        return _refuse_derivatives(trace)
+    return trace
+
+
+@partial(jax.jit, static_argnums=2)
+def _start(kernel: Kernel, starts: PyTree, version: bytes) -> State:
+    return jax.vmap(kernel.init)(starts)
+
+
+@partial(jax.jit, static_argnums=(3, 4, 5, 6, 7))
+def _scan(
+    kernel: Kernel, states: State, words: jax.Array, burn_in: int, num_draws: int, thin: int, record: Any, version: bytes
+) -> Trace:
+    key = stream(words)
+    if burn_in:
+        states, _ = advance(kernel, states, key, 0, burn_in)
+
+    def keep(states: State, index: jax.Array) -> tuple[State, Any]:
+        states, info = advance(kernel, states, key, burn_in + index * thin, thin)
+        return states, (recorded(record, states), info)
+
+    states, kept = jax.lax.scan(keep, states, jnp.arange(num_draws))
+    draws, info = jax.tree.map(lambda leaf: leaf.swapaxes(0, 1), kept)
+    return Trace(draws, states, info)
+
+
+def _with_chain_axis(positions: PyTree) -> PyTree:
+    shapes = [leaf.shape for leaf in jax.tree.leaves(positions)]
+    if () in shapes or len({shape[0] for shape in shapes}) > 1:
+        raise ValueError(
+            f"Every leaf of positions needs the same leading chain axis, but their shapes are {shapes}."
+        )
+    return positions
+
+
+def _check_starts(states: State) -> None:
+    if arguments.is_traced(states):
+        return
+    values = np.asarray(states.log_density)
+    bad = np.flatnonzero(~np.isfinite(values))
+    if bad.size:
+        raise ValueError(
+            f"log_density is not finite at {bad.size} of {values.size} starts: it is {values[bad[0]]} for "
+            f"chain {bad[0]}. Start inside the support and the constraints, and check args for NaN."
+        )
+
+
+@jax.custom_jvp
+def _refuse_derivatives(trace: Trace) -> Trace:
+    return trace
+
+
+@_refuse_derivatives.defjvp
+def _(primals: Any, tangents: Any) -> Any:
+    raise TypeError(
+        "Differentiating through run ignores how accept decisions depend on the parameters, so it does not "
+        "give the derivative of an expectation. Pass pathwise=True if that derivative is what you want."
+    )

@@ -1,0 +1,53 @@
+"""A trial trace of the user's functions, to explain failures early and to notice when they have changed."""
+
+import hashlib
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxmc.core.arguments import is_traced
+from jaxmc.core.kernel import Kernel
+from jaxmc.core.module import PyTree
+
+_NEEDS_A_VALUE = (
+    jax.errors.ConcretizationTypeError,
+    jax.errors.NonConcreteBooleanIndexError,
+    jax.errors.TracerArrayConversionError,
+    jax.errors.TracerIntegerConversionError,
+)
+
+
+def trial(kernel: Kernel, position: PyTree, record: Callable[[PyTree], PyTree] | None) -> tuple[bytes, PyTree]:
+    """Trace the user's functions afresh at one position. Return a digest of them, and the shapes of a draw.
+
+    The digest covers their operations and the arrays that they close over. JAX caches programs by the
+    identity of a function. Without the digest in the cache's key, a function that reads a global variable
+    would go on using its old value, silently.
+    """
+    culprit = "log_density"
+
+    def everything(kernel: Kernel, position: PyTree, key: jax.Array) -> PyTree:
+        nonlocal culprit
+        kernel.free_log_density(kernel.unconstrain(position))
+        if not kernel.continuous:
+            culprit = "The kernel's move"
+            kernel.step(kernel.init(position), jax.random.wrap_key_data(key, impl="threefry2x32"))
+        culprit = "record"
+        return position if record is None else record(position)
+
+    try:
+        traced, draw = jax.make_jaxpr(everything, return_shape=True)(kernel, position, np.zeros(2, np.uint32))
+    except _NEEDS_A_VALUE as error:
+        raise TypeError(
+            f"{culprit} cannot be traced by JAX: it needs the value of an array that is only known at run time. "
+            "Use jax.numpy in place of numpy or math, and jnp.where in place of `if`. Sizes and indices that "
+            f"must be Python numbers belong in a closure, not in args. JAX said: {str(error).splitlines()[0]}"
+        ) from error
+    digest = hashlib.sha256(str(traced).encode())
+    for constant in traced.consts:
+        if not is_traced(constant):
+            is_key = jnp.issubdtype(constant.dtype, jax.dtypes.prng_key)
+            digest.update(np.ravel(jax.random.key_data(constant) if is_key else constant).view(np.uint8).data)
+    return digest.digest(), draw

@@ -1,0 +1,1 @@
+"""Convergence diagnostics: arrays in, numbers out, in NumPy on the host."""

@@ -1,0 +1,139 @@
+"""The diagnostics that users call. Each takes an array shaped (chain, draw, ...), or a pytree of them."""
+
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxmc.core import arguments
+from jaxmc.core.module import PyTree
+from jaxmc.diagnostics import series
+from jaxmc.diagnostics.correlation import autocovariance
+from jaxmc.diagnostics.series import MIN_DRAWS, Series
+
+Statistic = Callable[[Series], np.ndarray]
+
+
+class SamplingWarning(UserWarning):
+    """The draws, or a number computed from them, cannot be trusted."""
+
+
+def ess(draws: PyTree, method: str = "bulk") -> PyTree:
+    """The effective sample size of each quantity, over all chains.
+
+    `method` is "bulk" (of the normal scores of the ranks), "tail" (the lesser of those of the 5% and 95%
+    quantiles), "mean" or "sd".
+    """
+    methods = {"bulk": Series.ess_bulk, "tail": Series.ess_tail, "mean": Series.ess_mean, "sd": Series.ess_sd}
+    return _estimate("ess", draws, _choose(method, methods), MIN_DRAWS)
+
+
+def rhat(draws: PyTree, method: str = "rank") -> PyTree:
+    """Split R-hat: near 1 when the halves of all chains agree.
+
+    `method` is "rank" (the greater of the rank-normalised and folded values) or "split" (of the draws as
+    they are). For many short chains, use `nested_rhat`.
+    """
+    methods = {"rank": Series.rhat_rank, "split": Series.rhat_split}
+    return _estimate("rhat", draws, _choose(method, methods), MIN_DRAWS, least_chains=2)
+
+
+def nested_rhat(draws: PyTree, superchains: Any) -> PyTree:
+    """R-hat between superchains: equal groups of chains that began at one point. One draw a chain will do.
+
+    `superchains` labels each chain with its group, as `result.superchains` does.
+    """
+    labels, sizes = np.unique(superchains, return_counts=True)
+    if np.ndim(superchains) != 1 or len(labels) < 2 or np.ptp(sizes):
+        raise ValueError(
+            "superchains must label each chain, making two or more groups of one size, "
+            f"but has shape {np.shape(superchains)} and groups of sizes {sizes.tolist()}."
+        )
+    groups = np.argsort(superchains).reshape(len(labels), -1)
+
+    def statistic(block: Series) -> np.ndarray:
+        if block.values.shape[1] != groups.size:
+            raise ValueError(f"superchains has {groups.size} labels for {block.values.shape[1]} chains.")
+        return series.nested_rhat(block.values, groups)
+
+    return _estimate("nested_rhat", draws, statistic, 1 if sizes[0] > 1 else 2)
+
+
+def mcse(draws: PyTree, method: str = "mean") -> PyTree:
+    """The Monte Carlo standard error of each quantity's "mean" or "sd"."""
+    return _estimate("mcse", draws, _choose(method, {"mean": Series.mcse_mean, "sd": Series.mcse_sd}), MIN_DRAWS)
+
+
+def autocorrelation(draws: PyTree, max_lag: int | None = None) -> PyTree:
+    """Each chain's autocorrelation at lags 0 to `max_lag` (by default all), shaped (chain, lag, ...)."""
+    stop = None if max_lag is None else arguments.count("max_lag", max_lag, least=0) + 1
+
+    def correlate(array: np.ndarray) -> np.ndarray:
+        chains = np.moveaxis(array, 1, -1).astype(float)
+        with np.errstate(invalid="ignore"):
+            chains -= chains[..., :1]  # Makes a constant chain exactly zero, so that it gives NaN.
+            covariance = autocovariance(chains - chains.mean(-1, keepdims=True), pool_chains=False)
+            return np.moveaxis(covariance[..., :stop] / covariance[..., :1], -1, 1)
+
+    return _each_array(correlate, draws)
+
+
+def ebfmi(energy: Any) -> np.ndarray:
+    """Each chain's energy Bayesian fraction of missing information, from energies shaped (chain, draw).
+
+    Below 0.3, new momenta change the energy too little for HMC to explore the tails.
+    """
+    energy = np.asarray(energy, float)
+    if energy.ndim != 2 or energy.shape[1] < 2:
+        raise ValueError(f"energy must be shaped (chain, draw) with two or more draws, but is {energy.shape}.")
+    with np.errstate(invalid="ignore"):
+        return np.mean(np.diff(energy) ** 2, 1) / energy.var(1, ddof=1)
+
+
+def _choose(method: str, methods: Mapping[str, Statistic]) -> Statistic:
+    if method not in methods:
+        raise ValueError(f"method must be one of {', '.join(map(repr, methods))}, but is {method!r}.")
+    return methods[method]
+
+
+def _estimate(name: str, draws: PyTree, statistic: Statistic, least_draws: int, least_chains: int = 1) -> PyTree:
+    reasons = set()
+
+    def estimate(array: np.ndarray) -> Any:
+        if array.shape[0] < least_chains or array.shape[1] < least_draws:
+            reasons.add(f"it needs at least {least_chains} chain(s) of {least_draws} draws")
+            return np.full(array.shape[2:], np.nan)[()]
+        values, varies = series.compute(array, [statistic, series.varies])
+        if np.any(varies == 0):
+            reasons.add("all draws of a quantity are equal")
+        if np.isnan(varies).any():
+            reasons.add("a draw is NaN or infinite")
+        return np.where(varies == 1, values, np.nan)[()]
+
+    result = _each_array(estimate, draws)
+    for reason in sorted(reasons):
+        warnings.warn(f"{name} is NaN because {reason}.", SamplingWarning, stacklevel=3)
+    return result
+
+
+def _each_array(function: Callable[[np.ndarray], Any], draws: PyTree) -> PyTree:
+    if arguments.is_traced(draws):
+        raise TypeError("Diagnostics run in NumPy: call them outside jit, vmap and grad.")
+
+    def is_list_of_chains(node: PyTree) -> bool:
+        return isinstance(node, list) and all(np.ndim(leaf) < 2 for leaf in jax.tree.leaves(node))
+
+    def apply(path: Any, leaf: Any) -> Any:
+        array, name = np.asarray(leaf), f"draws{jax.tree_util.keystr(path)}"
+        if array.ndim < 2:
+            raise ValueError(
+                f"{name} must be shaped (chain, draw, ...), but has shape {array.shape}. "
+                f"For one chain, pass {name}[None]."
+            )
+        if array.dtype.kind in "cOSU":
+            raise TypeError(f"{name} must hold real numbers, but has dtype {array.dtype}.")
+        return function(array)
+
+    return jax.tree.map_with_path(apply, draws, is_leaf=is_list_of_chains)

@@ -1,0 +1,172 @@
+"""The statistics of Vehtari et al. (2021, arXiv 1903.08008), sharing one sort of the draws."""
+
+import functools
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
+
+import numpy as np
+from scipy.special import ndtri
+
+from jaxmc.core.host import num_cores, serial_blas
+from jaxmc.diagnostics.correlation import effective_size
+
+BLOCK_SIZE = 100_000
+"""Numbers handled at once: few enough to stay in cache, enough to hide NumPy's cost per call."""
+
+MIN_DRAWS = 4
+"""A split chain needs two draws in each half."""
+
+
+class Series:
+    """The draws of a few scalar quantities, shaped (quantity, chain, draw). Statistics have one row each."""
+
+    def __init__(self, values: np.ndarray) -> None:
+        self.values = values
+        self.flat = values.reshape(len(values), -1)
+
+    def mean(self) -> np.ndarray:
+        return self.flat.mean(1, dtype=float)
+
+    def sd(self) -> np.ndarray:
+        return self.flat.std(1, ddof=1, dtype=float)
+
+    def quantile(self, probability: float) -> np.ndarray:
+        """Hyndman and Fan's type 7, rounded as in ArviZ 0.23, so that ties fall on the same side of it."""
+        size = self.flat.shape[1]
+        rank = size * probability + (1 - probability)
+        index = int(np.clip(rank, 1, size - 1))
+        weight = np.float64(np.clip(rank - index, 0, 1))
+        return (1 - weight) * self._sorted_values[:, index - 1] + weight * self._sorted_values[:, index]
+
+    def ess_bulk(self) -> np.ndarray:
+        return effective_size(self.scores)
+
+    def ess_tail(self) -> np.ndarray:
+        below = [self._halves <= self.quantile(p)[:, None, None] for p in (0.05, 0.95)]
+        return effective_size(np.concatenate(below)).reshape(2, -1).min(0)
+
+    def ess_mean(self) -> np.ndarray:
+        return effective_size(self._halves.astype(float))
+
+    def ess_sd(self) -> np.ndarray:
+        return effective_size((self._halves - self.mean()[:, None, None]) ** 2)
+
+    def mcse_mean(self) -> np.ndarray:
+        return self.sd() / np.sqrt(self.ess_mean())
+
+    def mcse_sd(self) -> np.ndarray:
+        squares = (self.flat - self.mean()[:, None]) ** 2
+        return np.sqrt(squares.var(1) / self.ess_sd() / squares.mean(1)) / 2
+
+    def rhat_split(self) -> np.ndarray:
+        return _rhat(self._halves.astype(float))
+
+    def rhat_rank(self) -> np.ndarray:
+        return np.fmax(_rhat(self.scores), _rhat(self.folded_scores))
+
+    @cached_property
+    def scores(self) -> np.ndarray:
+        """The normal scores of the ranks, shaped (quantity, half chain, draw). Halves are neighbours."""
+        return _normal_scores(*self._ranking).reshape(self._halves.shape)
+
+    @cached_property
+    def folded_scores(self) -> np.ndarray:
+        """The same for the distance from the median."""
+        order, ascending = self._ranking
+        middle = ascending.shape[1] // 2
+        distance = np.abs(ascending - ascending[:, middle - 1 : middle + 1].mean(1, keepdims=True))
+        # The distances fall and then rise, and a stable sort merges two such runs in linear time.
+        distance[:, :middle] = distance[:, middle - 1 :: -1]
+        order = np.concatenate([order[:, middle - 1 :: -1], order[:, middle:]], 1)
+        merge = _flat_argsort(distance, "stable")
+        return _normal_scores(order.take(merge), distance.take(merge)).reshape(self._halves.shape)
+
+    @cached_property
+    def _halves(self) -> np.ndarray:
+        rows, chains, length = self.values.shape
+        even = np.delete(self.values, length // 2, -1) if length % 2 else self.values
+        return even.reshape(rows, 2 * chains, length // 2)
+
+    @cached_property
+    def _ranking(self) -> tuple[np.ndarray, np.ndarray]:
+        flat = self._halves.reshape(len(self.values), -1)
+        order = _flat_argsort(flat, "quicksort")
+        return order, flat.take(order)
+
+    @cached_property
+    def _sorted_values(self) -> np.ndarray:
+        return np.sort(self.flat) if self.values.shape[-1] % 2 else self._ranking[1]
+
+
+def compute(draws: np.ndarray, statistics: Sequence[Callable[[Series], np.ndarray]]) -> np.ndarray:
+    """Each statistic of each scalar in `draws`, shaped (statistic, *draws.shape[2:]). Uses all cores."""
+    chains, length, *shape = draws.shape
+    columns = draws.reshape(chains, length, -1)
+    width = max(BLOCK_SIZE // (chains * length), 1)
+    dtype = np.float32 if draws.dtype == np.float32 else np.float64
+    table = np.empty((len(statistics), columns.shape[-1]))
+
+    def fill(first: int) -> None:
+        block = slice(first, first + width)
+        series = Series(np.ascontiguousarray(np.moveaxis(columns[..., block], -1, 0), dtype))
+        with np.errstate(all="ignore"):
+            table[:, block] = [statistic(series) for statistic in statistics]
+
+    firsts = range(0, columns.shape[-1], width)
+    with serial_blas(), ThreadPoolExecutor(num_cores()) as pool:
+        list((pool.map if len(firsts) > 1 else map)(fill, firsts))
+    return table.reshape(len(statistics), *shape)
+
+
+def varies(series: Series) -> np.ndarray:
+    """1 where the draws vary, 0 where they are constant, and NaN where one is not finite."""
+    low, high = series.flat.min(1), series.flat.max(1)
+    return np.where(np.isfinite(low) & np.isfinite(high), high > low, np.nan)
+
+
+def nested_rhat(chains: np.ndarray, superchains: np.ndarray) -> np.ndarray:
+    """Margossian et al. (arXiv 2110.13017). `superchains[k]` lists the chains of superchain k."""
+    means = chains.mean(-1, dtype=float)[:, superchains]
+    within = chains.var(-1, ddof=1, dtype=float).mean(-1) if chains.shape[-1] > 1 else 0.0
+    if superchains.shape[1] > 1:
+        within = within + means.var(-1, ddof=1).mean(-1)
+    return np.sqrt(1 + means.mean(-1).var(-1, ddof=1) / within)
+
+
+def _rhat(chains: np.ndarray) -> np.ndarray:
+    length, means = chains.shape[-1], chains.mean(-1)
+    centred = chains - means[..., None]
+    within = np.vecdot(centred, centred).mean(-1) / (length - 1)
+    return np.sqrt(means.var(-1, ddof=1) / within + (length - 1) / length)
+
+
+def _flat_argsort(rows: np.ndarray, kind: str) -> np.ndarray:
+    order = np.argsort(rows, kind=kind)  # type: ignore[call-overload]
+    order += np.arange(0, rows.size, rows.shape[1])[:, None]
+    return order
+
+
+def _normal_scores(order: np.ndarray, ascending: np.ndarray) -> np.ndarray:
+    """Normal scores of average ranks, given each row in order and the flat index of each entry."""
+    rows, size = order.shape
+    table = _score_table(size)
+    ranked = np.tile(table[::2], rows)
+    repeats = np.zeros(order.shape, bool)
+    np.equal(ascending[:, 1:], ascending[:, :-1], out=repeats[:, 1:])
+    if (tied := np.flatnonzero(repeats)).size:
+        # Runs of repeats, each with the entry before it, share the score of their middle rank.
+        breaks = np.flatnonzero(np.diff(tied, prepend=-2, append=-2) != 1)
+        first, last = tied[breaks[:-1]] - 1, tied[breaks[1:] - 1]
+        ranked[first] = shared = table[(first + last) % (2 * size)]
+        ranked[tied] = shared.repeat(last - first)
+    scores = np.empty(order.size)
+    scores[order.ravel()] = ranked
+    return scores
+
+
+@functools.lru_cache(maxsize=1)
+def _score_table(size: int) -> np.ndarray:
+    """Blom's scores for the ranks 1, 1.5, 2, ..., size."""
+    lower = ndtri((np.arange(size) / 2 + 5 / 8) / (size + 1 / 4))
+    return np.concatenate([lower, -lower[-2::-1]])

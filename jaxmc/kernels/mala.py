@@ -1,0 +1,29 @@
+"""The Metropolis-adjusted Langevin algorithm."""
+
+from typing import ClassVar
+
+import jax
+
+from jaxmc.core.integrator import leapfrog
+from jaxmc.core.metropolis import Proposal, ScaledKernel
+from jaxmc.core.module import PyTree
+from jaxmc.core.noise import Noise, to_normal
+from jaxmc.core.state import State
+
+
+class MALA(ScaledKernel):
+    """Propose `position + step_size**2 / 2 * gradient + step_size * normal`, in the metric's coordinates.
+
+    That is one leapfrog step, and its change in energy is the Hastings ratio.
+    """
+
+    uses_gradient: ClassVar[bool] = True
+    hamiltonian: ClassVar[bool] = True
+    target_acceptance: ClassVar[float] = 0.6  # The optimum in many dimensions is 0.574.
+
+    def draw(self, key: jax.Array, state: State) -> Noise:
+        vector, (uniform,) = self.draw_uniforms(key, state, extra=1)
+        return Noise((to_normal(vector), uniform))
+
+    def propose(self, state: State, noise: jax.Array, shared: PyTree) -> Proposal:
+        return leapfrog(self, state, noise, self.step_size / 2, self.step_size, 1)

@@ -1,0 +1,66 @@
+"""Metropolis-Hastings with any proposal."""
+
+from collections.abc import Callable
+from dataclasses import KW_ONLY
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxmc.core import arguments
+from jaxmc.core.metropolis import MetropolisKernel, Proposal
+from jaxmc.core.module import PyTree, static
+from jaxmc.core.state import State
+
+
+class MetropolisHastings(MetropolisKernel):
+    """Propose from any distribution whose density is known. Positions may be discrete.
+
+    Attributes:
+        proposal: `proposal(key, position)` draws a candidate.
+        log_proposal: `log_proposal(candidate, position)` is the log density of that draw, or an array of
+            terms that add up to it. Pass None to declare the proposal symmetric.
+        independent: The proposal ignores the current position, so the two functions are
+            `proposal(key)` and `log_proposal(candidate)`.
+
+    Wrap either function in `jax.tree_util.Partial` to make its parameters leaves of the kernel.
+    """
+
+    proposal: Callable[..., PyTree]
+    log_proposal: Callable[..., Any] | None
+    _: KW_ONLY
+    independent: bool = static(False)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        arguments.function("proposal", self.proposal)
+        if self.log_proposal is not None or self.independent:
+            arguments.function("log_proposal", self.log_proposal)
+        if self.constraints is not None:
+            raise ValueError(
+                "MetropolisHastings proposes on your scale, so it takes no constraints. "
+                "Return -inf from log_density outside the support."
+            )
+
+    def propose(self, state: State, noise: jax.Array, shared: PyTree) -> Proposal:
+        here = state.position
+        there = _cast_like(here, self.proposal(noise) if self.independent else self.proposal(noise, here))
+        return Proposal(self.evaluate(there), self._surprise(there, here), self._surprise(here, there))
+
+    def _surprise(self, destination: PyTree, origin: PyTree) -> Any:
+        if self.log_proposal is None:
+            return 0.0
+        return -jnp.sum(self.log_proposal(destination, *(() if self.independent else (origin,))))
+
+
+def _cast_like(position: PyTree, candidate: PyTree) -> PyTree:
+    expected, found = (jax.tree.map(jnp.shape, tree) for tree in (position, candidate))
+    if expected != found:
+        raise ValueError(f"proposal must return the position's shapes, {expected}, but returned {found}.")
+
+    def cast(old: jax.Array, new: Any) -> jax.Array:
+        if jnp.issubdtype(jnp.result_type(new), jnp.floating) and not jnp.issubdtype(old.dtype, jnp.floating):
+            raise TypeError(f"proposal returned floats for a position of dtype {old.dtype}. Start from floats.")
+        return jnp.asarray(new, old.dtype)
+
+    return jax.tree.map(cast, position, candidate)
