@@ -134,7 +134,7 @@ class Correlation(_SquareMatrix):
     def constrain(self, free: jax.Array) -> tuple[jax.Array, jax.Array]:
         rows = _lower_triangle(free, -1)
         size = rows.shape[-1]
-        identity = jnp.eye(size, dtype=free.dtype)
+        identity = _like(rows, np.eye(size))
         log_diagonal = -0.5 * jnp.log1p(jnp.sum(rows**2, -1))
         factor = (rows + identity) * jnp.exp(log_diagonal)[..., None]
         if self.as_factor:

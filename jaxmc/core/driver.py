@@ -8,21 +8,21 @@ import jax.numpy as jnp
 
 from jaxmc.core.kernel import Kernel
 from jaxmc.core.module import PyTree, Scalar
-from jaxmc.core.noise import Noise
+from jaxmc.core.noise import Noise, step_key
 from jaxmc.core.state import Info, State
 
 
 def advance(
     kernel: Kernel,
     states: State,
-    key: jax.Array,
+    words: jax.Array,
     first: Scalar,
     num_steps: Scalar,
     step_factors: jax.Array | None = None,
 ) -> tuple[State, Info]:
     """Take `num_steps` steps with every chain, and merge their infos.
 
-    Steps are numbered from `first`, and each one's noise depends only on `key` and its number. So how a
+    Steps are numbered from `first`, and each one's noise depends only on `words` and its number. So how a
     run is thinned or cut into pieces does not change it. `step_factors` scales each chain's step size.
     """
 
@@ -30,18 +30,19 @@ def advance(
         scaled: Any = kernel
         if factor is not None:
             scaled = scaled.replace(step_size=scaled.step_size * factor)
-        return scaled.move(state, noise)
+        state, info = scaled.move(state, noise)
+        return state, jax.tree.map(lambda leaf, like: jnp.asarray(leaf, like.dtype), info, empty_info(state))
 
     def step(index: Scalar, carry: tuple[State, Info]) -> tuple[State, Info]:
         states, total = carry
-        noise = kernel.draw(jax.random.fold_in(key, first + index), states)
+        noise = kernel.draw(step_key(words, first + index), states)
         states, info = jax.vmap(move, (0, Noise(0, None), 0))(states, noise, step_factors)
         return states, Info(
-            total.acceptance_rate + info.acceptance_rate.astype(total.acceptance_rate.dtype),
+            total.acceptance_rate + info.acceptance_rate,
             total.accepted | info.accepted,
             total.diverging | info.diverging,
-            info.energy.astype(total.energy.dtype),
-            total.num_evaluations + info.num_evaluations.astype(jnp.int32),
+            info.energy,
+            total.num_evaluations + info.num_evaluations,
         )
 
     states, total = jax.lax.fori_loop(0, num_steps, step, (states, empty_info(states)))

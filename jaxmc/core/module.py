@@ -6,11 +6,13 @@ from typing import Any, Self, TypeAlias, dataclass_transform
 import jax
 
 PyTree: TypeAlias = Any
+Array: TypeAlias = Any
+"""A JAX array inside compiled code, and a NumPy array on the host."""
 Scalar: TypeAlias = Any
 """A number: a Python or NumPy scalar, a JAX array or a tracer."""
 
 
-def static(default: Any = dataclasses.MISSING) -> Any:
+def static(*, default: Any = dataclasses.MISSING) -> Any:
     """Declare a field that is part of the compiled program, such as a loop count."""
     return dataclasses.field(default=default, metadata={"static": True})
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxmc.core.module import PyTree
+from jaxmc.core.module import PyTree, Scalar
 
 
 class Noise(NamedTuple):
@@ -21,9 +21,19 @@ class Noise(NamedTuple):
     shared: PyTree = None
 
 
-def stream(words: jax.Array) -> jax.Array:
-    """A Philox key from two words. On a CPU, Philox compiles and runs faster than JAX's default."""
-    return jax.random.wrap_key_data(words, impl="philox4x32")
+def scramble(words: jax.Array) -> jax.Array:
+    """Two words that look random, from the two words of a key. Neighbouring seeds end up far apart."""
+    return jax.random.key_data(jax.random.fold_in(step_key(words, 0), 0))
+
+
+def step_key(words: jax.Array, step: Scalar) -> jax.Array:
+    """The key of one step, from two random words.
+
+    It is a Philox key, which on a CPU compiles and runs faster than JAX's default. Philox gives independent
+    streams for any distinct keys, so counting needs no hash.
+    """
+    counted = words + jnp.asarray(step).astype(jnp.uint32) * jnp.arange(2, dtype=jnp.uint32)
+    return jax.random.wrap_key_data(counted, impl="philox4x32")
 
 
 def chain_keys(key: jax.Array, batch: tuple[int, ...]) -> jax.Array:
@@ -36,7 +46,17 @@ def uniforms(key: jax.Array, shape: tuple[int, ...], dtype: Any) -> jax.Array:
 
     A 0 would accept any proposal, and float32 yields one every eight million draws.
     """
-    return jax.random.uniform(key, shape, dtype) + jnp.finfo(dtype).eps / 2
+
+    def generate() -> jax.Array:
+        return jax.random.uniform(key, shape, dtype) + jnp.finfo(dtype).eps / 2
+
+    def generate_once() -> jax.Array:
+        # On a CPU, XLA copies the generator into everything that uses its numbers, and drops an
+        # optimization barrier before doing so. A branch that it cannot decide keeps the generator whole.
+        word = jax.random.key_data(key)[0]
+        return jax.lax.cond(word * (word + 1) % 2 == 0, generate, lambda: jnp.full(shape, word, dtype))
+
+    return jax.lax.platform_dependent(cpu=generate_once, default=generate)
 
 
 def to_normal(uniform: jax.Array) -> jax.Array:

@@ -14,7 +14,7 @@ from jaxmc.core.kernel import Kernel
 from jaxmc.core.memory import check_draws_fit
 from jaxmc.core.metropolis import MetropolisKernel
 from jaxmc.core.module import PyTree
-from jaxmc.core.noise import stream
+from jaxmc.core.noise import scramble
 from jaxmc.core.state import Info, State
 from jaxmc.core.tracing import trial
 
@@ -85,14 +85,21 @@ def _start(kernel: Kernel, starts: PyTree, version: bytes) -> State:
 
 @partial(jax.jit, static_argnums=(3, 4, 5, 6, 7))
 def _scan(
-    kernel: Kernel, states: State, words: jax.Array, burn_in: int, num_draws: int, thin: int, record: Any, version: bytes
+    kernel: Kernel,
+    states: State,
+    words: jax.Array,
+    burn_in: int,
+    num_draws: int,
+    thin: int,
+    record: Any,
+    version: bytes,
 ) -> Trace:
-    key = stream(words)
+    words = scramble(words)
     if burn_in:
-        states, _ = advance(kernel, states, key, 0, burn_in)
+        states, _ = advance(kernel, states, words, 0, burn_in)
 
     def keep(states: State, index: jax.Array) -> tuple[State, Any]:
-        states, info = advance(kernel, states, key, burn_in + index * thin, thin)
+        states, info = advance(kernel, states, words, burn_in + index * thin, thin)
         return states, (recorded(record, states), info)
 
     states, kept = jax.lax.scan(keep, states, jnp.arange(num_draws))

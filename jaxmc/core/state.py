@@ -2,9 +2,7 @@
 
 from typing import NamedTuple
 
-import jax
-
-from jaxmc.core.module import PyTree
+from jaxmc.core.module import Array, PyTree
 
 
 class State(NamedTuple):
@@ -18,7 +16,7 @@ class State(NamedTuple):
     """
 
     position: PyTree
-    log_density: jax.Array
+    log_density: Array
     gradient: PyTree = None
     unconstrained: PyTree = None
 
@@ -39,8 +37,8 @@ class Info(NamedTuple):
         num_evaluations: How often the log density was evaluated.
     """
 
-    acceptance_rate: jax.Array
-    accepted: jax.Array
-    diverging: jax.Array
-    energy: jax.Array
-    num_evaluations: jax.Array
+    acceptance_rate: Array
+    accepted: Array
+    diverging: Array
+    energy: Array
+    num_evaluations: Array

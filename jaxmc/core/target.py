@@ -32,7 +32,17 @@ class Target(Module):
     def __post_init__(self) -> None:
         arguments.function("log_density", self.log_density)
         if not isinstance(self.args, tuple):
-            raise TypeError(f"args must be a tuple, but is of type {type(self.args).__name__}: write args=(data,).")
+            raise TypeError(
+                f"args must be a tuple, but is of type {type(self.args).__name__}: write args=(data,)."
+            )
+        for path, leaf in jax.tree.leaves_with_path(
+            self.constraints, lambda node: isinstance(node, Constraint)
+        ):
+            if not isinstance(leaf, Constraint):
+                raise TypeError(
+                    f"constraints{keystr(path)} is {leaf!r}, which is not a constraint. "
+                    "Use one such as jaxmc.positive or jaxmc.interval(0, 1), or None."
+                )
 
     def constraint_list(self, position: PyTree) -> list[Constraint | None]:
         """The constraint of each leaf of `position`."""
@@ -95,11 +105,6 @@ class Target(Module):
 def _match(constraints: PyTree, position: PyTree, where: str) -> list[Constraint | None]:
     if constraints is None or isinstance(constraints, Constraint):
         return [constraints] * len(jax.tree.leaves(position))
-    if jax.tree_util.all_leaves([constraints]):
-        raise TypeError(
-            f"constraints{where} is {constraints!r}, which is not a constraint. "
-            "Use one such as jaxmc.positive or jaxmc.interval(0, 1), or None."
-        )
     given, children = _children(constraints), _children(position)
     unknown = [name for name in given if name not in children]
     if unknown or (len(given) < len(children) and not isinstance(constraints, Mapping)):
@@ -111,5 +116,7 @@ def _match(constraints: PyTree, position: PyTree, where: str) -> list[Constraint
 
 
 def _children(tree: PyTree) -> dict[str, PyTree]:
-    named, _ = jax.tree.flatten_with_path(tree, is_leaf=lambda path, _: len(path) == 1, is_leaf_takes_path=True)
+    named, _ = jax.tree.flatten_with_path(
+        tree, is_leaf=lambda path, _: len(path) == 1, is_leaf_takes_path=True
+    )
     return {keystr(path): child for path, child in named}

@@ -19,13 +19,21 @@ _NEEDS_A_VALUE = (
 )
 
 
-def trial(kernel: Kernel, position: PyTree, record: Callable[[PyTree], PyTree] | None) -> tuple[bytes, PyTree]:
+def trial(
+    kernel: Kernel, position: PyTree, record: Callable[[PyTree], PyTree] | None
+) -> tuple[bytes, PyTree]:
     """Trace the user's functions afresh at one position. Return a digest of them, and the shapes of a draw.
 
     The digest covers their operations and the arrays that they close over. JAX caches programs by the
     identity of a function. Without the digest in the cache's key, a function that reads a global variable
     would go on using its old value, silently.
     """
+    for path, leaf in jax.tree.leaves_with_path(kernel.args):
+        if not isinstance(leaf, jax.Array | np.ndarray | np.generic | int | float | complex):
+            raise TypeError(
+                f"args{jax.tree_util.keystr(path)} must be an array or a number, but is of type "
+                f"{type(leaf).__name__}. Convert it with numpy.asarray, or let log_density close over it."
+            )
     culprit = "log_density"
 
     def everything(kernel: Kernel, position: PyTree, key: jax.Array) -> PyTree:
@@ -41,7 +49,7 @@ def trial(kernel: Kernel, position: PyTree, record: Callable[[PyTree], PyTree] |
         traced, draw = jax.make_jaxpr(everything, return_shape=True)(kernel, position, np.zeros(2, np.uint32))
     except _NEEDS_A_VALUE as error:
         raise TypeError(
-            f"{culprit} cannot be traced by JAX: it needs the value of an array that is only known at run time. "
+            f"{culprit} cannot be traced by JAX: it needs a value that is only known at run time. "
             "Use jax.numpy in place of numpy or math, and jnp.where in place of `if`. Sizes and indices that "
             f"must be Python numbers belong in a closure, not in args. JAX said: {str(error).splitlines()[0]}"
         ) from error

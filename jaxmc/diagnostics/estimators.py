@@ -1,5 +1,6 @@
 """The diagnostics that users call. Each takes an array shaped (chain, draw, ...), or a pytree of them."""
 
+import math
 import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -11,9 +12,7 @@ from jaxmc.core import arguments
 from jaxmc.core.module import PyTree
 from jaxmc.diagnostics import series
 from jaxmc.diagnostics.correlation import autocovariance
-from jaxmc.diagnostics.series import MIN_DRAWS, Series
-
-Statistic = Callable[[Series], np.ndarray]
+from jaxmc.diagnostics.series import MIN_DRAWS, Series, Statistic
 
 
 class SamplingWarning(UserWarning):
@@ -63,7 +62,9 @@ def nested_rhat(draws: PyTree, superchains: Any) -> PyTree:
 
 def mcse(draws: PyTree, method: str = "mean") -> PyTree:
     """The Monte Carlo standard error of each quantity's "mean" or "sd"."""
-    return _estimate("mcse", draws, _choose(method, {"mean": Series.mcse_mean, "sd": Series.mcse_sd}), MIN_DRAWS)
+    return _estimate(
+        "mcse", draws, _choose(method, {"mean": Series.mcse_mean, "sd": Series.mcse_sd}), MIN_DRAWS
+    )
 
 
 def autocorrelation(draws: PyTree, max_lag: int | None = None) -> PyTree:
@@ -87,7 +88,9 @@ def ebfmi(energy: Any) -> np.ndarray:
     """
     energy = np.asarray(energy, float)
     if energy.ndim != 2 or energy.shape[1] < 2:
-        raise ValueError(f"energy must be shaped (chain, draw) with two or more draws, but is {energy.shape}.")
+        raise ValueError(
+            f"energy must be shaped (chain, draw) with two or more draws, but is {energy.shape}."
+        )
     with np.errstate(invalid="ignore"):
         return np.mean(np.diff(energy) ** 2, 1) / energy.var(1, ddof=1)
 
@@ -98,10 +101,14 @@ def _choose(method: str, methods: Mapping[str, Statistic]) -> Statistic:
     return methods[method]
 
 
-def _estimate(name: str, draws: PyTree, statistic: Statistic, least_draws: int, least_chains: int = 1) -> PyTree:
+def _estimate(
+    name: str, draws: PyTree, statistic: Statistic, least_draws: int, least_chains: int = 1
+) -> PyTree:
     reasons = set()
 
     def estimate(array: np.ndarray) -> Any:
+        if not math.prod(array.shape[2:]):
+            return np.empty(array.shape[2:])
         if array.shape[0] < least_chains or array.shape[1] < least_draws:
             reasons.add(f"it needs at least {least_chains} chain(s) of {least_draws} draws")
             return np.full(array.shape[2:], np.nan)[()]

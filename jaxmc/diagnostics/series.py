@@ -1,9 +1,11 @@
-"""The statistics of Vehtari et al. (2021, arXiv 1903.08008), sharing one sort of the draws."""
+"""The statistics of Vehtari et al. (2021, arXiv 1903.08008), for blocks of quantities at a time."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
+from typing import Literal
 
 import numpy as np
 from scipy.special import ndtri
@@ -16,6 +18,8 @@ BLOCK_SIZE = 100_000
 
 MIN_DRAWS = 4
 """A split chain needs two draws in each half."""
+
+TAILS = (0.05, 0.95)
 
 
 class Series:
@@ -35,22 +39,26 @@ class Series:
         """Hyndman and Fan's type 7, rounded as in ArviZ 0.23, so that ties fall on the same side of it."""
         size = self.flat.shape[1]
         rank = size * probability + (1 - probability)
-        index = int(np.clip(rank, 1, size - 1))
-        weight = np.float64(np.clip(rank - index, 0, 1))
-        return (1 - weight) * self._sorted_values[:, index - 1] + weight * self._sorted_values[:, index]
+        index = max(min(int(rank), size - 1), 1)
+        weight = np.float64(min(max(rank - index, 0), 1))
+        parted = np.partition(self.flat, min(index, size - 1))
+        return (1 - weight) * parted[:, :index].max(1) + weight * parted[:, min(index, size - 1)]
 
     def ess_bulk(self) -> np.ndarray:
         return effective_size(self.scores)
 
     def ess_tail(self) -> np.ndarray:
-        below = [self._halves <= self.quantile(p)[:, None, None] for p in (0.05, 0.95)]
-        return effective_size(np.concatenate(below)).reshape(2, -1).min(0)
+        return self.ess_quantiles(*TAILS).min(0)
+
+    def ess_quantiles(self, *probabilities: float) -> np.ndarray:
+        below = [self._halves <= self.quantile(p)[:, None, None] for p in probabilities]
+        return effective_size(np.concatenate(below)).reshape(len(below), -1)
 
     def ess_mean(self) -> np.ndarray:
-        return effective_size(self._halves.astype(float))
+        return effective_size(self._halves - self.mean()[:, None, None])
 
     def ess_sd(self) -> np.ndarray:
-        return effective_size((self._halves - self.mean()[:, None, None]) ** 2)
+        return Series((self.values - self.mean()[:, None, None]) ** 2).ess_mean()
 
     def mcse_mean(self) -> np.ndarray:
         return self.sd() / np.sqrt(self.ess_mean())
@@ -94,29 +102,30 @@ class Series:
         order = _flat_argsort(flat, "quicksort")
         return order, flat.take(order)
 
-    @cached_property
-    def _sorted_values(self) -> np.ndarray:
-        return np.sort(self.flat) if self.values.shape[-1] % 2 else self._ranking[1]
+
+Statistic = Callable[[Series], np.ndarray]
 
 
-def compute(draws: np.ndarray, statistics: Sequence[Callable[[Series], np.ndarray]]) -> np.ndarray:
-    """Each statistic of each scalar in `draws`, shaped (statistic, *draws.shape[2:]). Uses all cores."""
+def compute(draws: np.ndarray, statistics: Sequence[Statistic]) -> np.ndarray:
+    """The statistics of each scalar in `draws`, shaped (statistic, *draws.shape[2:]). Uses all cores.
+
+    A statistic that returns several rows fills as many.
+    """
     chains, length, *shape = draws.shape
     columns = draws.reshape(chains, length, -1)
-    width = max(BLOCK_SIZE // (chains * length), 1)
     dtype = np.float32 if draws.dtype == np.float32 else np.float64
-    table = np.empty((len(statistics), columns.shape[-1]))
+    # Blocks are equal, and a multiple of the cores in number once there is enough work to share.
+    cores = num_cores() if draws.size > BLOCK_SIZE / 2 else 1
+    num_blocks = min(cores * math.ceil(draws.size / BLOCK_SIZE / cores), columns.shape[-1])
 
-    def fill(first: int) -> None:
-        block = slice(first, first + width)
-        series = Series(np.ascontiguousarray(np.moveaxis(columns[..., block], -1, 0), dtype))
+    def measure(block: np.ndarray) -> np.ndarray:
+        series = Series(np.ascontiguousarray(np.moveaxis(block, -1, 0), dtype))
         with np.errstate(all="ignore"):
-            table[:, block] = [statistic(series) for statistic in statistics]
+            return np.vstack([statistic(series) for statistic in statistics])
 
-    firsts = range(0, columns.shape[-1], width)
-    with serial_blas(), ThreadPoolExecutor(num_cores()) as pool:
-        list((pool.map if len(firsts) > 1 else map)(fill, firsts))
-    return table.reshape(len(statistics), *shape)
+    with serial_blas(), ThreadPoolExecutor(cores) as pool:
+        tables = list((pool.map if num_blocks > 1 else map)(measure, np.array_split(columns, num_blocks, -1)))
+    return np.hstack(tables).reshape(-1, *shape)
 
 
 def varies(series: Series) -> np.ndarray:
@@ -141,8 +150,8 @@ def _rhat(chains: np.ndarray) -> np.ndarray:
     return np.sqrt(means.var(-1, ddof=1) / within + (length - 1) / length)
 
 
-def _flat_argsort(rows: np.ndarray, kind: str) -> np.ndarray:
-    order = np.argsort(rows, kind=kind)  # type: ignore[call-overload]
+def _flat_argsort(rows: np.ndarray, kind: Literal["quicksort", "stable"]) -> np.ndarray:
+    order = np.argsort(rows, kind=kind)
     order += np.arange(0, rows.size, rows.shape[1])[:, None]
     return order
 

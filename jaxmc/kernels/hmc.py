@@ -33,7 +33,7 @@ class HMC(ScaledKernel):
             target, one step of pi / 2 gives an independent draw.
     """
 
-    num_steps: int | None = static(None)
+    num_steps: int | None = static(default=None)
     _: KW_ONLY
     trajectory_length: Scalar = 1.0
     jitter: Scalar = 0.0
@@ -42,13 +42,15 @@ class HMC(ScaledKernel):
 
     uses_gradient: ClassVar[bool] = True
     hamiltonian: ClassVar[bool] = True
-    target_acceptance: ClassVar[float] = 0.8
+    target_acceptance: ClassVar[float] = 0.87  # Above the optimum for each gradient: draws cost too.
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self._set(
             num_steps=None if self.num_steps is None else arguments.count("num_steps", self.num_steps),
-            trajectory_length=arguments.real_array("trajectory_length", self.trajectory_length, 0, positive=True),
+            trajectory_length=arguments.real_array(
+                "trajectory_length", self.trajectory_length, 0, positive=True
+            ),
             jitter=arguments.fraction("jitter", self.jitter),
             short_steps=arguments.fraction("short_steps", self.short_steps),
             frequency=arguments.fraction("frequency", self.frequency),
@@ -68,7 +70,7 @@ class HMC(ScaledKernel):
     def propose(self, state: State, noise: tuple[jax.Array, jax.Array], shared: PyTree) -> Proposal:
         momentum, factor = noise
         step = self._like(factor, self.step_size) * factor
-        # With these sizes a step is an exact rotation of the oscillator by `angle`. The kick has a pole at pi.
+        # These sizes make a step an exact rotation of the oscillator by `angle`. The kick has a pole at pi.
         angle = jnp.clip(self._like(step, self.frequency) * step, 1e-9, 2.5)
         kick, drift = step * jnp.tan(angle / 2) / angle, step * jnp.sin(angle) / angle
         return leapfrog(self, state, momentum, kick, drift, self.num_steps or shared)

@@ -29,7 +29,7 @@ class MetropolisHastings(MetropolisKernel):
     proposal: Callable[..., PyTree]
     log_proposal: Callable[..., Any] | None
     _: KW_ONLY
-    independent: bool = static(False)
+    independent: bool = static(default=False)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -60,7 +60,9 @@ def _cast_like(position: PyTree, candidate: PyTree) -> PyTree:
 
     def cast(old: jax.Array, new: Any) -> jax.Array:
         if jnp.issubdtype(jnp.result_type(new), jnp.floating) and not jnp.issubdtype(old.dtype, jnp.floating):
-            raise TypeError(f"proposal returned floats for a position of dtype {old.dtype}. Start from floats.")
+            raise TypeError(
+                f"proposal returned floats for a position of dtype {old.dtype}. Start from floats."
+            )
         return jnp.asarray(new, old.dtype)
 
     return jax.tree.map(cast, position, candidate)

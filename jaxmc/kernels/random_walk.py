@@ -25,7 +25,9 @@ class RandomWalk(ScaledKernel):
     """
 
     _: KW_ONLY
-    noise: Literal["gaussian", "uniform"] | Callable[[jax.Array, tuple[int, ...]], jax.Array] = static("gaussian")
+    noise: Literal["gaussian", "uniform"] | Callable[[jax.Array, tuple[int, ...]], jax.Array] = static(
+        default="gaussian"
+    )
 
     # Between the optima for one dimension (0.44) and for many (0.234), where efficiency is flat.
     target_acceptance: ClassVar[float] = 0.3
@@ -47,7 +49,9 @@ class RandomWalk(ScaledKernel):
             first, second = jax.random.split(noise)
             noise = jnp.asarray(self.noise(first, point.shape), point.dtype)
             if noise.shape != point.shape:
-                raise ValueError(f"noise was asked for shape {point.shape}, but returned shape {noise.shape}.")
+                raise ValueError(
+                    f"noise was asked for shape {point.shape}, but returned shape {noise.shape}."
+                )
             noise *= jax.random.rademacher(second, dtype=point.dtype)
         point += jnp.asarray(self.step_size, point.dtype) * self.metric.apply(noise)
         return Proposal(self.evaluate(unravel(point)))

@@ -1,0 +1,61 @@
+"""Markov chains and Markov chain Monte Carlo on JAX."""
+
+from jaxmc.core.constraints import (
+    Constraint,
+    correlation_cholesky,
+    correlation_matrix,
+    covariance_cholesky,
+    covariance_matrix,
+    interval,
+    ordered,
+    positive,
+    positive_ordered,
+    simplex,
+)
+from jaxmc.core.kernel import Kernel
+from jaxmc.core.metrics import DenseMetric, DiagonalMetric, LowRankMetric
+from jaxmc.core.posterior import Posterior
+from jaxmc.core.run import Trace, run
+from jaxmc.core.state import Info, State
+from jaxmc.diagnostics.estimators import SamplingWarning, autocorrelation, ebfmi, ess, mcse, nested_rhat, rhat
+from jaxmc.inference.result import Result
+from jaxmc.inference.sample import sample
+from jaxmc.kernels.hmc import HMC
+from jaxmc.kernels.mala import MALA
+from jaxmc.kernels.metropolis_hastings import MetropolisHastings
+from jaxmc.kernels.random_walk import RandomWalk
+
+__all__ = [
+    "HMC",
+    "MALA",
+    "Constraint",
+    "DenseMetric",
+    "DiagonalMetric",
+    "Info",
+    "Kernel",
+    "LowRankMetric",
+    "MetropolisHastings",
+    "Posterior",
+    "RandomWalk",
+    "Result",
+    "SamplingWarning",
+    "State",
+    "Trace",
+    "autocorrelation",
+    "correlation_cholesky",
+    "correlation_matrix",
+    "covariance_cholesky",
+    "covariance_matrix",
+    "ebfmi",
+    "ess",
+    "interval",
+    "mcse",
+    "nested_rhat",
+    "ordered",
+    "positive",
+    "positive_ordered",
+    "rhat",
+    "run",
+    "sample",
+    "simplex",
+]

@@ -1,0 +1,53 @@
+"""What tuning sees of the chains."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from jaxmc.core.module import PyTree
+from jaxmc.core.state import Info
+
+
+class Window(NamedTuple):
+    """Some consecutive draws of warm-up.
+
+    Attributes:
+        points: Flat free positions of the `watched` chains, shaped (draw, chain, coordinate).
+        gradients: Their gradients, or None.
+        log_density: Of all chains, shaped (draw, chain).
+        info: Leaves are shaped (draw, chain).
+        offsets: Each chain's log step size at the end, less the kernel's.
+        watched: The indices of the chains in `points`.
+    """
+
+    points: np.ndarray
+    gradients: np.ndarray | None
+    log_density: np.ndarray
+    info: Info
+    offsets: np.ndarray
+    watched: np.ndarray
+
+
+def concatenate(trees: Sequence[PyTree], axis: int) -> PyTree:
+    """Join pytrees of arrays, leaf by leaf."""
+    return trees[0] if len(trees) == 1 else jax.tree.map(lambda *leaves: np.concatenate(leaves, axis), *trees)
+
+
+def flatten_chains(tree: PyTree) -> np.ndarray:
+    """A pytree with a chain axis as (chain, coordinate)."""
+    return np.concatenate([np.reshape(leaf, (len(leaf), -1)) for leaf in jax.tree.leaves(tree)], 1)
+
+
+def pool(windows: Sequence[Window], chains: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
+    """The points and gradients of the chains in a mask, in float64, less the mean of each coordinate."""
+    keep = chains[windows[0].watched]
+    keep = slice(None) if keep.all() or not keep.any() else keep
+
+    def centred(*pieces: np.ndarray) -> np.ndarray:
+        draws = np.concatenate([piece[:, keep] for piece in pieces], dtype=float)
+        draws -= draws.mean((0, 1))
+        return draws
+
+    return jax.tree.map(centred, *((window.points, window.gradients) for window in windows))

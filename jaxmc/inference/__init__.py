@@ -1,0 +1,1 @@
+"""`sample`: starts, warm-up, stopping, and the result with its verdict."""

@@ -1,0 +1,96 @@
+"""The one compiled program behind `sample`: a few draws of a group of chains, for warm-up or for keeping."""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.flatten_util import ravel_pytree
+
+from jaxmc.core.driver import advance, empty_info, recorded
+from jaxmc.core.kernel import Kernel
+from jaxmc.core.metropolis import ScaledKernel
+from jaxmc.core.module import PyTree
+from jaxmc.core.state import Info, State
+
+WINDOW = 8
+"""The most draws in a chunk of warm-up."""
+
+WATCHED = 256
+"""The most chains of a group whose positions and gradients are fetched for tuning."""
+
+CHUNK_NUMBERS = 2**17
+"""A chunk of sampling holds about this many numbers: enough to hide the cost of a call."""
+
+
+class Draws(NamedTuple):
+    """What is kept of each draw."""
+
+    values: PyTree
+    log_density: Any
+    info: Info
+
+
+class Orders(NamedTuple):
+    """What a chunk is to do. All of it is traced, so none of it recompiles.
+
+    Attributes:
+        words: The group's source of noise.
+        counts: The number of the first step, the number of draws, and the steps for each draw.
+        offsets: Each chain's log step size, less the kernel's.
+        gain: How fast the offsets adapt. With 0 the kernel is exact.
+    """
+
+    words: Any
+    counts: Any
+    offsets: Any
+    gain: Any
+
+
+class Output(NamedTuple):
+    """What a chunk did. Only the first rows, one for each draw ordered, are filled.
+
+    Attributes:
+        draws: Leaves are shaped (`capacity`, chain, ...).
+        watched: The flat free positions and the gradients, or None, shaped (`WINDOW`, chain, coordinate).
+        offsets: Their values at the end.
+    """
+
+    draws: Draws
+    watched: Any
+    offsets: Any
+
+
+def capacity(states: State) -> int:
+    """The most draws that a chunk of these chains holds."""
+    numbers = sum(leaf.size for leaf in jax.tree.leaves(states.position))
+    return int(np.clip(CHUNK_NUMBERS // numbers, WINDOW, 256))
+
+
+@partial(jax.jit, static_argnums=(3, 4))
+def chunk(kernel: Kernel, states: State, orders: Orders, record: Any, version: bytes) -> tuple[State, Output]:
+    """Carry out `orders`. `version` is the digest from `trial`, and only keys the cache."""
+    first, num_draws, thin = orders.counts
+
+    def observe(states: State, info: Info) -> tuple[Draws, Any]:
+        flatten = jax.vmap(lambda tree: ravel_pytree(tree)[0])
+        watched = tuple(x if x is None else flatten(x)[:WATCHED] for x in (states.free, states.gradient))
+        return Draws(recorded(record, states), states.log_density, info), watched
+
+    def step(index: jax.Array, carry: tuple[State, Output]) -> tuple[State, Output]:
+        states, (draws, watched, offsets) = carry
+        factors = jnp.exp(offsets) if isinstance(kernel, ScaledKernel) else None
+        states, info = advance(kernel, states, orders.words, first + index * thin, thin, factors)
+        if isinstance(kernel, ScaledKernel):
+            offsets += orders.gain * (info.acceptance_rate.astype(offsets.dtype) - kernel.target_acceptance)
+        write = partial(jax.lax.dynamic_update_index_in_dim, index=index, axis=0)
+        draws, watched = jax.tree.map(write, (draws, watched), observe(states, info))
+        return states, Output(draws, watched, offsets)
+
+    def room(tree: PyTree, length: int) -> PyTree:
+        return jax.tree.map(lambda leaf: jnp.zeros((length, *leaf.shape), leaf.dtype), tree)
+
+    draws, watched = observe(states, empty_info(states))
+    empty = Output(room(draws, capacity(states)), room(watched, WINDOW), orders.offsets)
+    return jax.lax.fori_loop(0, num_draws, step, (states, empty))

@@ -1,0 +1,106 @@
+"""Draw from a frozen kernel until there are enough draws, or more would not help."""
+
+import math
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxmc.core.kernel import Kernel
+from jaxmc.core.memory import most_draws
+from jaxmc.core.module import PyTree
+from jaxmc.core.state import Info
+from jaxmc.diagnostics.series import MIN_DRAWS
+from jaxmc.inference.chunk import Draws
+from jaxmc.inference.ensemble import Ensemble
+from jaxmc.inference.mixing import measure, screen
+from jaxmc.inference.progress import Progress
+from jaxmc.inference.verdict import Evidence
+
+LEAST_ESS = 400
+"""The ESS asked of a run with no `target_ess`: the least that Vehtari et al. (2021) would trust."""
+
+FIRST_DRAWS = 32
+"""The fewest draws of each chain from which to judge how many more are needed."""
+
+MARGIN = 1.06
+"""Each round aims this far past the estimated need, since a check costs more than a few spare draws."""
+
+MOST_GROWTH = 4.0
+"""The most that a round multiplies the draws by, since estimates from short chains are rough."""
+
+HOPELESS_GROWTH, HOPELESS_ESS = 16, 5
+"""Give up once the draws have grown this much and each chain is still worth fewer draws than this."""
+
+LIMIT_GROWTH = 200
+"""Give up in any case at this many times the draws of the first round."""
+
+
+class Plan(NamedTuple):
+    """What to keep, and when to stop: at `target_ess` or `num_draws`, whichever comes first.
+
+    Attributes:
+        target_ess: None for a run of fixed length.
+        num_draws: None to go on for as long as it takes.
+        thin: Steps for each draw.
+        draw: The shapes of one draw of one chain.
+        autocorrelation_time: A guess, in draws, that sizes the first round.
+    """
+
+    target_ess: float | None
+    num_draws: int | None
+    thin: int
+    draw: PyTree
+    autocorrelation_time: float
+
+
+def collect(ensemble: Ensemble, kernel: Kernel, plan: Plan, progress: Progress, give_way: bool) -> Evidence:
+    """Collect draws in rounds, each sized from the last. If `give_way`, stop once steps prove too large."""
+    num_chains, least_ess = ensemble.num_chains, plan.target_ess or LEAST_ESS
+    # Warm-up's guess is rough for slow targets, and a second round costs less than an overshoot.
+    first = max(math.ceil(least_ess * min(plan.autocorrelation_time, 1.5) / num_chains), FIRST_DRAWS)
+    most = min(plan.num_draws or LIMIT_GROWTH * first, most_draws(plan.draw, num_chains))
+    done, wanted = 0, most if plan.target_ess is None else min(first, most)
+    store = _empty(plan.draw, ensemble)
+    while True:
+        if wanted > store.log_density.shape[1]:
+            store = _enlarged(store, done, min(int(MOST_GROWTH * wanted), most))
+        progress.sampling(done, wanted)
+        ensemble.draw(kernel, store, range(done, wanted), plan.thin, progress.advance)
+        done = wanted
+        draws = jax.tree.map(lambda leaf, n=done: leaf[:, :n], store)
+        evidence = Evidence(kernel, draws, plan.thin, least_ess)
+        if done < MIN_DRAWS or (give_way and evidence.steps_too_large()):
+            return evidence
+
+        screened = screen(draws.values)
+        least = screened.tail.min()
+        last = done == most or (done >= HOPELESS_GROWTH * first and least < HOPELESS_ESS * num_chains)
+        need = least_ess / least
+        if last or not need > 1:
+            mixing = measure(draws.values, screened, ensemble.layout.superchains, least_ess)
+            least = mixing.ess.min()
+            need = np.maximum(least_ess / least, mixing.shortfall.max())
+            if last or not need > 1:
+                return evidence._replace(mixing=mixing)
+        progress.note(f"ESS {least:,.0f} of {least_ess:,.0f}")
+        wanted = min(math.ceil(done * min(need * MARGIN, MOST_GROWTH)), most)
+
+
+def _empty(draw: PyTree, ensemble: Ensemble) -> Draws:
+    def array(dtype: Any, shape: tuple[int, ...] = ()) -> Any:
+        return np.empty((ensemble.num_chains, 0, *shape), dtype)
+
+    real = ensemble.states.log_density.dtype
+    values = jax.tree.map(lambda leaf: array(leaf.dtype, leaf.shape), draw)
+    return Draws(values, array(real), Info(*map(array, (real, bool, bool, real, np.int32))))
+
+
+def _enlarged(store: Draws, done: int, length: int) -> Draws:
+    def enlarge(old: np.ndarray) -> np.ndarray:
+        # Pages that are never written take no memory, so room to spare is free.
+        new = np.empty((len(old), length, *old.shape[2:]), old.dtype)
+        new[:, :done] = old[:, :done]
+        return new
+
+    return jax.tree.map(enlarge, store)

@@ -1,0 +1,108 @@
+"""The stages of a `sample` call, in order."""
+
+import math
+from collections.abc import Callable
+from contextlib import closing, suppress
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from jaxmc.adapt.tuner import Tuner, with_tunable_metric
+from jaxmc.core import arguments
+from jaxmc.core.kernel import Kernel
+from jaxmc.core.memory import check_draws_fit
+from jaxmc.core.module import PyTree
+from jaxmc.core.tracing import trial
+from jaxmc.inference import precision
+from jaxmc.inference.collect import Plan, collect
+from jaxmc.inference.ensemble import Ensemble
+from jaxmc.inference.layout import choose_layout
+from jaxmc.inference.progress import Progress
+from jaxmc.inference.result import Result
+from jaxmc.inference.starts import disperse, free_size, start_shapes
+from jaxmc.inference.warmup import Warmup
+from jaxmc.kernels.hmc import HMC
+
+RETRIES = 3
+"""How often draws that show the step to be too large are counted as more warm-up, and the step is cut."""
+
+
+class Request(NamedTuple):
+    """The checked arguments of `sample`."""
+
+    kernel: Kernel
+    init: PyTree
+    seed: np.ndarray
+    target_ess: float | None
+    num_chains: int | None
+    num_draws: int | None
+    num_warmup: int | None
+    thin: int | None
+    record: Callable[[PyTree], PyTree] | None
+
+
+def fit(request: Request, progress: Progress) -> Result:
+    """Run `request`. If warm-up shows that float32 cannot resolve the target, run it again in float64."""
+    init = arguments.arrays("init", request.init, request.kernel.continuous)
+    version, draw = trial(request.kernel, init, request.record)
+    kernel = request.kernel.replace(args=jax.device_put(request.kernel.args))
+    layout = choose_layout(free_size(kernel, init), request.num_chains, request.target_ess)
+    at_least = min(math.ceil((request.target_ess or 2**62) / layout.num_chains), request.num_draws or 2**62)
+    check_draws_fit(draw, layout.num_chains, at_least)
+
+    rng, tuned = np.random.default_rng(request.seed), request.num_warmup != 0
+    kernel = with_tunable_metric(kernel, layout.size) if tuned else kernel
+    with closing(Ensemble(layout, request.record, version, rng)) as ensemble:
+        compiling = ensemble.compile_ahead(kernel, start_shapes(kernel, init, layout, version))
+        starts = disperse(kernel, init, layout, version, rng)
+        compiling.result()
+        ensemble.states = starts
+
+        progress.warming_up(request.num_warmup)
+        tuner = Tuner(kernel)
+        warmup = Warmup(ensemble, tuner, request.num_warmup, rng, progress.advance)
+        for stage in (warmup.approach, partial(warmup.settle, request.target_ess or 0)) if tuned else ():
+            stage()
+            if precision.is_coarse(ensemble.states, tuner.spread) and (wide := _in_float64(request, init)):
+                with jax.enable_x64(True):
+                    return fit(wide, progress)
+        return _keep_draws(request, ensemble, tuner, draw, progress)
+
+
+def _keep_draws(
+    request: Request, ensemble: Ensemble, tuner: Tuner, draw: PyTree, progress: Progress
+) -> Result:
+    thin = request.thin or (tuner.thin if request.num_draws is None else 1)
+    plan = Plan(
+        request.target_ess, request.num_draws, thin, draw, tuner.autocorrelation_time * tuner.thin / thin
+    )
+    retries = RETRIES if request.num_warmup is None and isinstance(tuner.kernel, HMC) else 0
+    for left in range(retries, -1, -1):
+        num_warmup = ensemble.num_steps
+        evidence = collect(ensemble, tuner.kernel, plan, progress, give_way=left > 0)
+        if left == 0 or not evidence.steps_too_large():
+            break
+        tuner.shorten_step()
+    return Result(
+        draws=evidence.draws.values,
+        problems=list(evidence.problems()),
+        log_density=evidence.draws.log_density,
+        info=evidence.draws.info,
+        kernel=tuner.kernel.replace(args=request.kernel.args),
+        state=ensemble.states,
+        superchains=ensemble.layout.superchains,
+        thin=thin,
+        num_warmup=num_warmup,
+        num_evaluations=ensemble.num_evaluations,
+    )
+
+
+def _in_float64(request: Request, init: PyTree) -> Request | None:
+    """`request` from a float64 start, or None if it has one already or its functions cannot take one."""
+    if (wide := precision.widened(init)) is not None:
+        with jax.enable_x64(True), suppress(TypeError):
+            trial(request.kernel, wide, request.record)
+            return request._replace(init=wide)
+    return None

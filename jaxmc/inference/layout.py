@@ -1,0 +1,63 @@
+"""How many chains to run, and how to group them."""
+
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from jaxmc.core.host import num_cores
+
+NUM_STARTS = 32
+"""The most distinct starts. More chains than this share them, which is what nested R-hat needs."""
+
+LEAST_GROUP = 8
+"""Fewer chains than this on a core leave its vector units idle."""
+
+CPU_NUMBERS, ACCELERATOR_NUMBERS = 2**20, 2**18
+"""About how many coordinates, over all chains, a device should move at once."""
+
+MOST_CHAINS = 2048
+"""On an accelerator, more chains than this cost more to check on the host than they save."""
+
+LONG_RUN = 4000
+"""The ESS from which a CPU gains by 32 chains rather than 16. Each chain pays for its own warm-up."""
+
+
+class Layout(NamedTuple):
+    """The shape of an ensemble.
+
+    Attributes:
+        size: The free coordinates of one chain.
+        num_chains: All the chains.
+        num_groups: Equal groups of them, one for each thread.
+        superchains: For each chain, the start that it takes. The first chains take starts 0, 1, 2, ...
+    """
+
+    size: int
+    num_chains: int
+    num_groups: int
+    superchains: np.ndarray
+
+
+def choose_layout(size: int, num_chains: int | None, target_ess: float | None) -> Layout:
+    """Lay out chains of `size` coordinates on the default device."""
+    device = jax.default_device.value or jax.default_backend()
+    on_cpu = getattr(device, "platform", device) == "cpu"
+    if num_chains is None and on_cpu:
+        num_chains = _power_of_two(
+            CPU_NUMBERS / size, LEAST_GROUP, 32 if (target_ess or 0) >= LONG_RUN else 16
+        )
+    elif num_chains is None:
+        num_chains = _power_of_two(ACCELERATOR_NUMBERS / size, NUM_STARTS, MOST_CHAINS)
+    most_groups = min(num_cores(), max(num_chains // LEAST_GROUP, 2)) if on_cpu else 1
+    num_starts = _largest_divisor(num_chains, NUM_STARTS)
+    superchains = np.arange(num_chains) % (num_starts if num_starts >= LEAST_GROUP else num_chains)
+    return Layout(size, num_chains, _largest_divisor(num_chains, most_groups), superchains)
+
+
+def _power_of_two(value: float, least: int, most: int) -> int:
+    return 2 ** int(np.log2(np.clip(value, least, most)))
+
+
+def _largest_divisor(number: int, most: int) -> int:
+    return max(divisor for divisor in range(1, most + 1) if number % divisor == 0)

@@ -1,0 +1,64 @@
+"""What `sample` returns."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from jaxmc.core.kernel import Kernel
+from jaxmc.core.module import PyTree
+from jaxmc.core.state import Info, State
+from jaxmc.inference.summary import Summary
+from jaxmc.inference.verdict import Problem
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Result:
+    """Draws from a target, with the verdict on them. Arrays are NumPy arrays on the host.
+
+    Attributes:
+        draws: A pytree like `init`, or like what `record` returns. Leaves are shaped (chain, draw, ...).
+        problems: What is wrong, each with its cause and remedy.
+        log_density: At each draw, with the log Jacobian of any constraints. Shaped (chain, draw).
+        info: What happened on the way to each draw. Leaves are shaped (chain, draw).
+        kernel: The tuned kernel that made every draw.
+        state: The last state of each chain. `run(result.kernel, result.state, ...)` goes on from it.
+        superchains: For each chain, the start that it came from.
+        thin: Steps for each draw.
+        num_warmup: Steps that each chain took before the first one kept.
+        num_evaluations: Evaluations of the log density in the moves of all chains, warm-up included.
+    """
+
+    draws: PyTree
+    problems: list[Problem]
+    log_density: np.ndarray
+    info: Info
+    kernel: Kernel
+    state: State
+    superchains: np.ndarray
+    thin: int
+    num_warmup: int
+    num_evaluations: int
+
+    @property
+    def converged(self) -> bool:
+        """Whether every check passed. No check can see a peak that no chain came near."""
+        return not self.problems
+
+    def summary(self, *, max_rows: int | None = 100, show: bool = True) -> Summary:
+        """Print a table of estimates and diagnostics, unless `show` is false, and return its columns."""
+        footer = "\n".join([self._headline(), *(f"- {problem}" for problem in self.problems)])
+        summary = Summary(self.draws, self.log_density.shape[1], footer, max_rows)
+        if show:
+            print(summary)
+        return summary
+
+    def __repr__(self) -> str:
+        return f"<Result: {self._headline()}>"
+
+    def _headline(self) -> str:
+        chains, draws = self.log_density.shape
+        return (
+            f"{'Converged' if self.converged else 'NOT CONVERGED'}. {chains:,} chains of {draws:,} draws by "
+            f"{type(self.kernel).__name__}, acceptance rate {np.mean(self.info.acceptance_rate):.2f}, "
+            f"{np.sum(self.info.diverging):,} divergences."
+        )

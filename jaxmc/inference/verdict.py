@@ -1,0 +1,161 @@
+"""List what is wrong with the draws, each problem with its cause and remedy."""
+
+from collections.abc import Iterator
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from jaxmc.core.kernel import Kernel
+from jaxmc.diagnostics.estimators import ebfmi
+from jaxmc.diagnostics.series import MIN_DRAWS, Series
+from jaxmc.inference.chunk import Draws
+from jaxmc.inference.mixing import Mixing, tabulate
+from jaxmc.inference.names import Names
+from jaxmc.inference.precision import log_density_is_coarse
+from jaxmc.kernels.hmc import HMC
+
+DIVERGENCE_LIMIT = 0.002
+"""The share of steps that may diverge. Usually the mass that steps cannot resolve is about as large."""
+
+FUNNEL_EBFMI, FUNNEL_DIVERGENCE_LIMIT = 0.6, 0.0002
+"""A lower E-BFMI marks a funnel. Chains seldom come near its neck, so a few divergences hide much mass."""
+
+EBFMI_LIMIT = 0.3
+"""The limit that Stan and ArviZ use."""
+
+_REPARAMETERISE = "Reparameterise, for example by writing a hierarchy in non-centred form."
+
+
+class Problem(str):
+    """A sentence or two that give the cause and the remedy, with a `kind` for programs to test."""
+
+    kind: str
+
+    def __new__(cls, text: str, kind: str = "") -> Self:
+        problem = super().__new__(cls, text)
+        problem.kind = kind
+        return problem
+
+
+class Evidence(NamedTuple):
+    """Draws, with what was measured of them.
+
+    Attributes:
+        kernel: What made them.
+        draws: Leaves are shaped (chain, draw, ...).
+        thin: Steps for each draw.
+        least_ess: The ESS that they must reach.
+        mixing: None if they are too few to measure.
+    """
+
+    kernel: Kernel
+    draws: Draws
+    thin: int
+    least_ess: float
+    mixing: Mixing | None = None
+
+    def steps_too_large(self) -> bool:
+        """Whether the integrator's failures could have biased the draws."""
+        share = self.draws.info.diverging.mean() / self.thin
+        return bool(
+            share > DIVERGENCE_LIMIT or (share > FUNNEL_DIVERGENCE_LIMIT and self._ebfmi() < FUNNEL_EBFMI)
+        )
+
+    def problems(self) -> Iterator[Problem]:
+        """Everything that is wrong."""
+        yield from self._geometry_problems()
+        yield from self._stuck_chains()
+        heights = self.draws.log_density
+        if log_density_is_coarse(heights):
+            yield Problem(
+                f"The log density is about {heights.max():.3g}, too large for {heights.dtype} to resolve its "
+                "changes. Drop its constant terms, or use float64 throughout.",
+                "precision",
+            )
+        if self.mixing is None:
+            yield Problem(f"Chains of under {MIN_DRAWS} draws cannot be checked. Raise num_draws.", "ess")
+        else:
+            yield from _mixing_problems(Names(self.draws.values), self.mixing, self.least_ess)
+
+    def _ebfmi(self) -> float:
+        """The median over chains, or NaN where it means nothing: for short chains, and other kernels."""
+        energy = self.draws.info.energy
+        return (
+            float(np.median(ebfmi(energy)))
+            if isinstance(self.kernel, HMC) and energy.shape[1] >= 30
+            else np.nan
+        )
+
+    def _geometry_problems(self) -> Iterator[Problem]:
+        info = self.draws.info
+        if self.steps_too_large():
+            yield Problem(
+                f"{info.diverging.sum():,} of {info.diverging.size:,} draws followed a divergence"
+                f"{_where(self.draws)}. The curvature there is too sharp for the step size, so tails may be "
+                f"wrong. {_REPARAMETERISE} Declare any bounds with constraints=.",
+                "divergences",
+            )
+        if (value := self._ebfmi()) < EBFMI_LIMIT:
+            yield Problem(
+                f"E-BFMI is {value:.2f}: new momenta change the energy too little to reach the tails. "
+                + _REPARAMETERISE,
+                "ebfmi",
+            )
+
+    def _stuck_chains(self) -> Iterator[Problem]:
+        moves = self.draws.info.accepted.sum(1)
+        # Chance does not keep a chain to a tenth of the usual moves, once those number 15 or more.
+        if (usual := np.median(moves)) >= 15 and (stuck := np.flatnonzero(moves < usual / 10)).size:
+            yield Problem(
+                f"{stuck.size} of {len(moves)} chains hardly moved: chain {stuck[0]} moved {moves[stuck[0]]} "
+                f"times, and most moved {usual:.0f}. They are somewhere much narrower than the rest. "
+                "Reparameterise, or look for a second peak there.",
+                "stuck",
+            )
+
+
+def _mixing_problems(names: Names, mixing: Mixing, least_ess: float) -> Iterator[Problem]:
+    def listed(mask: np.ndarray, badness: np.ndarray) -> str:
+        worst = np.flatnonzero(mask)[np.argsort(-badness[mask], kind="stable")]
+        return ", ".join(names[i] for i in worst[:3]) + (
+            f" and {len(worst) - 3} more" if len(worst) > 3 else ""
+        )
+
+    ess, rhat, shortfall = mixing
+    if (broken := np.isnan(ess)).any():
+        yield Problem(
+            f"Draws of {listed(broken, rhat)} are NaN or infinite. The posterior may be improper: "
+            "give every parameter a proper prior, and check any record= function.",
+            "nonfinite",
+        )
+    if np.isinf(ess).all():
+        yield Problem(
+            "Every draw is the same, so nothing can be checked. Check the kernel and record=.", "constant"
+        )
+    if (apart := shortfall > 1).any():
+        yield Problem(
+            f"The chains disagree about {listed(apart, shortfall)} (R-hat up to {rhat[apart].max():.3f}). "
+            "Run longer. If that does not help, the posterior has separate peaks, or is improper or "
+            "unidentified there: break its symmetries with constraints, or strengthen the prior.",
+            "rhat",
+        )
+    if (scarce := ess < least_ess).any():
+        yield Problem(
+            f"The effective sample size of {listed(scarce, -ess)} is as low as {ess[scarce].min():,.0f}, "
+            f"short of {least_ess:,.0f}. Run longer with num_draws= and thin=, or reparameterise.",
+            "ess",
+        )
+
+
+def _where(draws: Draws) -> str:
+    """Name the quantity that best tells the divergent draws from the others."""
+    diverging = draws.info.diverging.ravel()
+
+    def shift(block: Series) -> np.ndarray:
+        return (block.flat[:, diverging].mean(1) - block.mean()) / block.sd()
+
+    shifts = np.nan_to_num(tabulate(draws.values, [shift])[0])
+    worst = int(np.argmax(np.abs(shifts)))
+    if abs(shifts[worst]) < max(0.5, 4 / np.sqrt(diverging.sum())):
+        return ""
+    return f", mostly where {Names(draws.values)[worst]} is {'large' if shifts[worst] > 0 else 'small'}"

@@ -1,0 +1,176 @@
+"""What every kernel must do. A new kernel needs one line in KERNELS."""
+
+from functools import partial
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.flatten_util import ravel_pytree
+from scipy import stats
+
+import jaxmc
+from tests.support import SIGMAS
+
+RHO, SHAPE, RATE = 0.6, 3.0, 2.0
+POSITIVE = {"rate": jaxmc.positive}
+
+
+def log_density(position, rate):
+    """A correlated normal pair, and an independent Gamma(3, rate): skewed, with a wall."""
+    (a, b), gamma = position["pair"], position["rate"]
+    return -0.5 * (a**2 + (b - RHO * a) ** 2 / (1 - RHO**2)) + (SHAPE - 1) * jnp.log(gamma) - rate * gamma
+
+
+def exact_draws(size, dtype=np.float32):
+    rng = np.random.default_rng(0)
+    pair = rng.multivariate_normal([0, 0], [[1, RHO], [RHO, 1]], size)
+    return {"pair": pair.astype(dtype), "rate": rng.gamma(SHAPE, 1 / RATE, size).astype(dtype)}
+
+
+def drift(key, position):
+    point, unravel = ravel_pytree(position)
+    return unravel(0.5 * point + 0.3 + 0.7 * jax.random.normal(key, point.shape, point.dtype))
+
+
+def log_drift(candidate, position):
+    return -0.5 * ((ravel_pytree(candidate)[0] - 0.5 * ravel_pytree(position)[0] - 0.3) / 0.7) ** 2
+
+
+def wide(key):
+    first, second = jax.random.split(key)
+    return {"pair": 1.5 * jax.random.normal(first, (2,)), "rate": 2 * jax.random.exponential(second)}
+
+
+def log_wide(candidate):
+    return -0.5 * jnp.sum((candidate["pair"] / 1.5) ** 2) - candidate["rate"] / 2
+
+
+DIAGONAL = jaxmc.DiagonalMetric([1.0, 0.8, 0.5])
+LOW_RANK = jaxmc.LowRankMetric([0.8, 0.7, 0.6], [[0.8], [0.6], [0.0]], [1.7])
+DENSE = jaxmc.DenseMetric([[1.0, 0.1, 0.0], [0.6, 0.8, 0.0], [0.1, -0.2, 0.6]])
+
+KERNELS = {
+    "random_walk": partial(jaxmc.RandomWalk, step_size=0.8),
+    "random_walk_uniform": partial(jaxmc.RandomWalk, step_size=1.5, noise="uniform", metric=DIAGONAL),
+    "random_walk_own_noise": partial(jaxmc.RandomWalk, step_size=0.6, noise=jax.random.exponential),
+    "random_walk_constrained": partial(jaxmc.RandomWalk, step_size=1.0, metric=DENSE, constraints=POSITIVE),
+    "hastings": partial(jaxmc.MetropolisHastings, proposal=drift, log_proposal=log_drift),
+    "independence": partial(jaxmc.MetropolisHastings, proposal=wide, log_proposal=log_wide, independent=True),
+    "mala": partial(jaxmc.MALA, step_size=0.8),
+    "mala_low_rank": partial(jaxmc.MALA, step_size=1.2, metric=LOW_RANK, constraints=POSITIVE),
+    "hmc": partial(jaxmc.HMC, step_size=0.5, num_steps=3),
+    "hmc_dense": partial(jaxmc.HMC, num_steps=2, step_size=0.9, jitter=0.5, metric=DENSE),
+    "hmc_as_tuned": partial(
+        jaxmc.HMC, step_size=1.1, trajectory_length=2.0, jitter=0.5, short_steps=0.3, frequency=1.0,
+        metric=LOW_RANK, constraints=POSITIVE,
+    ),
+}  # fmt: skip
+
+
+@pytest.fixture(params=KERNELS)
+def kernel(request):
+    return KERNELS[request.param](log_density, args=(np.float32(RATE),))
+
+
+def assert_keeps_exact_draws_exact(kernel, through_run):
+    size, starts = 100_000, exact_draws(100_000)
+    if through_run:
+        ends = jaxmc.run(kernel, starts, key=jax.random.key(1), num_steps=5, thin=5).state.position
+    else:
+        step = jax.jit(jax.vmap(lambda start, key: kernel(kernel.init(start), key).position))
+        ends = step(starts, jax.random.split(jax.random.key(1), size))
+    assert np.mean(ends["rate"] != starts["rate"]) > 0.15, "the chains did not move"
+
+    # Starts and ends have one law, so no feature changes on average. Pairing them sharpens the test.
+    def features(position):
+        a, b = np.asarray(position["pair"], float).T
+        gamma = stats.gamma.cdf(position["rate"], SHAPE, scale=1 / RATE)
+        u = np.stack([stats.norm.cdf(a), stats.norm.cdf((b - RHO * a) / np.sqrt(1 - RHO**2)), gamma])
+        return np.concatenate([u, (u - 0.5) ** 2, u < 0.02, u > 0.98, (u - 0.5) * (np.roll(u, 1, 0) - 0.5)])
+
+    change = features(ends) - features(starts)
+    sigmas = np.abs(change.mean(1)) / (change.std(1) / np.sqrt(size))
+    assert sigmas.max() < SIGMAS, f"exact draws became inexact by {sigmas.max():.1f} standard errors"
+
+
+@pytest.mark.parametrize("through_run", [False, True])
+def test_exact_draws_stay_exact(kernel, through_run):
+    assert_keeps_exact_draws_exact(kernel, through_run)
+
+
+class NoHastingsTerm(jaxmc.MALA):
+    def propose(self, state, noise, shared):
+        return super().propose(state, noise, shared)._replace(forward=0.0, backward=0.0)
+
+
+class WarmMomentum(jaxmc.HMC):
+    def propose(self, state, noise, shared):
+        return super().propose(state, (1.03 * noise[0], noise[1]), shared)
+
+
+class NoJacobian(jaxmc.RandomWalk):
+    def constrain(self, free):
+        return super().constrain(free)[0], 0.0
+
+
+class Frozen(jaxmc.Kernel):
+    def step(self, state, key):
+        return state, jaxmc.RandomWalk(self.log_density, args=self.args).step(state, key)[1]
+
+
+@pytest.mark.parametrize(
+    ("broken", "complaint"),
+    [
+        (partial(NoHastingsTerm, step_size=0.5), "inexact"),
+        (partial(WarmMomentum, step_size=0.5, num_steps=3), "inexact"),
+        (partial(NoJacobian, step_size=0.8, constraints=POSITIVE), "inexact"),
+        (partial(jaxmc.MetropolisHastings, proposal=drift, log_proposal=None), "inexact"),
+        (Frozen, "did not move"),
+    ],
+)
+def test_a_broken_kernel_fails(broken, complaint):
+    with pytest.raises(AssertionError, match=complaint):
+        assert_keeps_exact_draws_exact(broken(log_density, args=(RATE,)), through_run=True)
+
+
+def test_cached_values_equal_fresh_ones(kernel):
+    state = jaxmc.run(kernel, exact_draws(64), key=jax.random.key(0), num_steps=10).state
+    chex.assert_trees_all_close(state, jax.jit(jax.vmap(kernel.init))(state.position), rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.parametrize(("x64", "dtype"), [(False, np.float32), (True, np.float32), (True, np.float64)])
+def test_structure_and_dtype_are_stable(kernel, x64, dtype):
+    position = jax.tree.map(lambda leaf: leaf[0], exact_draws(1, dtype))
+    with jax.enable_x64(x64), jax.numpy_rank_promotion("raise"):
+        state = jax.eval_shape(kernel.init, position)
+        moved, info = jax.eval_shape(kernel.step, state, jax.random.key(0))
+    chex.assert_trees_all_equal_shapes_and_dtypes(state, moved)
+    chex.assert_trees_all_equal_shapes_and_dtypes(position, moved.position)
+    assert moved.log_density.dtype == dtype
+    assert all(leaf.shape == () for leaf in info)
+
+
+def test_jit_vmap_and_scan_agree_with_plain_calls(kernel):
+    starts, keys = exact_draws(3), jax.random.split(jax.random.key(2), (3, 2))
+
+    def chain(kernel, start, keys):
+        return jax.lax.scan(lambda state, key: (kernel(state, key), None), kernel.init(start), keys)[0]
+
+    batched = jax.jit(jax.vmap(chain, (None, 0, 0)))(kernel, starts, keys)
+    state = kernel.init(jax.tree.map(lambda leaf: leaf[1], starts))
+    for key in keys[1]:
+        state = kernel(state, key)
+    chex.assert_trees_all_close(state, jax.tree.map(lambda leaf: leaf[1], batched), rtol=1e-3, atol=1e-4)
+
+
+def test_new_data_and_step_size_do_not_retrace(kernel):
+    chex.clear_trace_counter()
+    step = jax.jit(chex.assert_max_traces(lambda kernel, state, key: kernel(state, key), n=1))
+    state = jax.jit(jaxmc.Kernel.init)(kernel, jax.tree.map(lambda leaf: leaf[0], exact_draws(1)))
+    changed = kernel.replace(args=(np.float32(0.01),))
+    if hasattr(kernel, "step_size"):
+        changed = changed.replace(step_size=jnp.float32(0.05))
+    step(kernel, state, jax.random.key(0))
+    assert step(changed, state, jax.random.key(0)).log_density > state.log_density
