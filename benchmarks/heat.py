@@ -34,9 +34,13 @@ def judge(target, draws):
     sd_error = float(np.max(np.abs(values.std((0, 1)) / target.sd - 1)))
     slack = 4.5 * np.sqrt(1 / max(ess, 100) + 1e-4)  # the reference holds 10,000 draws itself
     right = bool(ess > 100 and mean_error < slack and sd_error < 4 * slack)
-    return dict(
-        ess=ess, rhat=float(arviz.rhat(data).v.max()), mean_error=mean_error, sd_error=sd_error, right=right
-    )
+    return {
+        "ess": ess,
+        "rhat": float(arviz.rhat(data).v.max()),
+        "mean_error": mean_error,
+        "sd_error": sd_error,
+        "right": right,
+    }
 
 
 def race(sampler, target, seed=0):

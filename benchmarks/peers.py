@@ -29,7 +29,7 @@ def numpyro_nuts(target, key, dense=False):
 
     init, step = hmc(lambda x: -target.log_density(x), algo="NUTS")
 
-    def run(state):
+    def pilot(state):
         def body(s, _):
             s = step(s)
             return s, (s.z, s.num_steps)
@@ -41,7 +41,7 @@ def numpyro_nuts(target, key, dense=False):
 
     pairs = jax.random.split(key, (2, 2)), starts(key, 4, target.dim).reshape(2, 2, -1)
     state, init_s = timed(jax.pmap(lambda k, x: jax.lax.map(lambda a: first_state(*a), (k, x))), *pairs)
-    run, compile_s = timed(lambda: jax.pmap(lambda s: jax.lax.map(run, s)).lower(state).compile())
+    run, compile_s = timed(lambda: jax.pmap(lambda s: jax.lax.map(pilot, s)).lower(state).compile())
     (state, _), warmup_s = timed(run, state)
     (_, (draws, steps)), sampling_s = timed(run, state)
     return draws.reshape(4, PILOT, -1), int(steps.sum()), init_s + compile_s, warmup_s, sampling_s

@@ -51,9 +51,7 @@ parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--chains", type=int, default=4096)
 parser.add_argument("--steps", type=int, default=200)
 options = parser.parse_args()
-print(
-    f"{jax.devices()[0].device_kind}, jax {jax.__version__}, {options.chains:,} chains, ns for each chain and step"
-)
+print(f"{jax.devices()[0].device_kind}, jax {jax.__version__}, {options.chains:,} chains, ns a chain-step")
 print_row("Kernel", "Dimensions", "jaxmc", "BlackJAX", "Ratio", header=True)
 ratios = []
 for size in (2, 20, 200):

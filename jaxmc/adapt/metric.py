@@ -73,6 +73,12 @@ def diagonal(scale: np.ndarray) -> Geometry:
     return Geometry(scale, np.zeros((len(scale), 0)), np.zeros(0))
 
 
+def useful_rows(geometry: Geometry) -> int:
+    """How many draws the next fit is worth: thousands if they are small, and a few for each direction."""
+    size, rank = geometry.basis.shape
+    return max(min(2**19 // size, 4096), 8 * size if rank and size**3 < FIT_BUDGET else 0)
+
+
 def fit_scale(points: np.ndarray, gradients: np.ndarray | None, reach: float) -> np.ndarray:
     """The standard deviation to assume for each column of centred rows, at most `reach` times its spread."""
     spread = root_mean_square(points)

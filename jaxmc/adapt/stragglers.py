@@ -32,7 +32,9 @@ def shortfall(log_density: np.ndarray, gradients: np.ndarray | None, size: int) 
 def stuck(acceptance_rate: np.ndarray) -> np.ndarray:
     """The chains that accept far less often than the others. The argument is shaped (draw, chain)."""
     rate = acceptance_rate.mean(0)
-    return rate < 0.3 * np.median(rate)
+    usual = np.median(rate)
+    # At a low usual rate, a few draws often hold no acceptance by chance, so only near zero counts.
+    return rate < max(usual - 0.65, 0.03 * usual)
 
 
 def sunken(log_density: np.ndarray) -> np.ndarray:

@@ -121,7 +121,7 @@ class Tuner:
         )
 
     def _refit(self, windows: Sequence[Window], chains: np.ndarray, reach: float) -> None:
-        points, gradients = pool(windows, chains)
+        points, gradients = pool(windows, chains, metric.useful_rows(self._geometry))
         self.spread = metric.root_mean_square(points)
         if isinstance(self.kernel, ScaledKernel):
             self._geometry = metric.fit_geometry(points, gradients, reach) or self._geometry

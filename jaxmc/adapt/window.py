@@ -9,6 +9,9 @@ import numpy as np
 from jaxmc.core.module import PyTree
 from jaxmc.core.state import Info
 
+LEAST_CHAINS = 32
+"""Tuning never pools fewer chains than this, if there are as many."""
+
 
 class Window(NamedTuple):
     """Some consecutive draws of warm-up.
@@ -40,10 +43,17 @@ def flatten_chains(tree: PyTree) -> np.ndarray:
     return np.concatenate([np.reshape(leaf, (len(leaf), -1)) for leaf in jax.tree.leaves(tree)], 1)
 
 
-def pool(windows: Sequence[Window], chains: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
-    """The points and gradients of the chains in a mask, in float64, less the mean of each coordinate."""
-    keep = chains[windows[0].watched]
-    keep = slice(None) if keep.all() or not keep.any() else keep
+def pool(
+    windows: Sequence[Window], chains: np.ndarray, most_rows: int
+) -> tuple[np.ndarray, np.ndarray | None]:
+    """The points and gradients of the chains in a mask, in float64, less the mean of each coordinate.
+
+    If there are many chains, only enough of them for about `most_rows` draws in all are used.
+    """
+    watched = chains[windows[0].watched]
+    keep = np.flatnonzero(watched if watched.any() else ~watched)
+    enough = max(most_rows // sum(len(window.points) for window in windows), LEAST_CHAINS)
+    keep = keep[:: max(len(keep) // enough, 1)]
 
     def centred(*pieces: np.ndarray) -> np.ndarray:
         draws = np.concatenate([piece[:, keep] for piece in pieces], dtype=float)

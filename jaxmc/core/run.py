@@ -68,7 +68,7 @@ def run(
     positions = arguments.arrays("positions", positions, kernel.continuous)
     chain = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), _with_chain_axis(positions))
 
-    version, draw = trial(kernel, chain, record)
+    version, draw, _ = trial(kernel, chain, record)
     states = _start(kernel, positions, version)
     _check_starts(states)
     check_draws_fit(draw, len(states.log_density), num_draws)

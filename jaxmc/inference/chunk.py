@@ -17,8 +17,8 @@ from jaxmc.core.state import Info, State
 WINDOW = 8
 """The most draws in a chunk of warm-up."""
 
-WATCHED = 256
-"""The most chains of a group whose positions and gradients are fetched for tuning."""
+WATCHED = 128
+"""About the most chains of a group whose positions and gradients are fetched for tuning."""
 
 CHUNK_NUMBERS = 2**17
 """A chunk of sampling holds about this many numbers: enough to hide the cost of a call."""
@@ -62,6 +62,11 @@ class Output(NamedTuple):
     offsets: Any
 
 
+def watched_slice(num_chains: int) -> slice:
+    """The chains of a group that tuning sees, spread over its superchains."""
+    return slice(None, None, max(num_chains // WATCHED, 1))
+
+
 def capacity(states: State) -> int:
     """The most draws that a chunk of these chains holds."""
     numbers = sum(leaf.size for leaf in jax.tree.leaves(states.position))
@@ -75,7 +80,10 @@ def chunk(kernel: Kernel, states: State, orders: Orders, record: Any, version: b
 
     def observe(states: State, info: Info) -> tuple[Draws, Any]:
         flatten = jax.vmap(lambda tree: ravel_pytree(tree)[0])
-        watched = tuple(x if x is None else flatten(x)[:WATCHED] for x in (states.free, states.gradient))
+        watched = tuple(
+            x if x is None else flatten(x)[watched_slice(len(states.log_density))]
+            for x in (states.free, states.gradient)
+        )
         return Draws(recorded(record, states), states.log_density, info), watched
 
     def step(index: jax.Array, carry: tuple[State, Output]) -> tuple[State, Output]:

@@ -29,6 +29,9 @@ MARGIN = 1.06
 MOST_GROWTH = 4.0
 """The most that a round multiplies the draws by, since estimates from short chains are rough."""
 
+STUCK_DRAWS = 256
+"""A chain may rest in a tail for a while, so short runs go on to this length before calling it stuck."""
+
 HOPELESS_GROWTH, HOPELESS_ESS = 16, 5
 """Give up once the draws have grown this much and each chain is still worth fewer draws than this."""
 
@@ -81,6 +84,8 @@ def collect(ensemble: Ensemble, kernel: Kernel, plan: Plan, progress: Progress, 
             mixing = measure(draws.values, screened, ensemble.layout.superchains, least_ess)
             least = mixing.ess.min()
             need = np.maximum(least_ess / least, mixing.shortfall.max())
+            if done < STUCK_DRAWS and evidence.stuck_chains().size:
+                need = max(need, 2)
             if last or not need > 1:
                 return evidence._replace(mixing=mixing)
         progress.note(f"ESS {least:,.0f} of {least_ess:,.0f}")

@@ -13,7 +13,7 @@ from jaxmc.adapt.window import Window, concatenate
 from jaxmc.core.kernel import Kernel
 from jaxmc.core.module import PyTree
 from jaxmc.core.state import State
-from jaxmc.inference.chunk import WATCHED, WINDOW, Draws, Orders, Output, capacity, chunk
+from jaxmc.inference.chunk import WINDOW, Draws, Orders, Output, capacity, chunk, watched_slice
 from jaxmc.inference.layout import Layout
 
 CHUNK_SECONDS = 0.3
@@ -80,7 +80,8 @@ class Ensemble:
         log_density, info, (points, gradients) = concatenate(self._each_group(work), axis=1)
         self.num_steps += num_draws * thin
         self.num_evaluations += int(info.num_evaluations.sum())
-        return Window(points, gradients, log_density, info, offsets, self._members[:, :WATCHED].ravel())
+        watched = self._members[:, watched_slice(self._members.shape[1])].ravel()
+        return Window(points, gradients, log_density, info, offsets, watched)
 
     def draw(self, kernel: Kernel, into: Draws, span: range, thin: int, report: Callable[[int], Any]) -> None:
         """Fill `span` of arrays shaped (chain, draw, ...) with a fixed kernel's draws.

@@ -46,9 +46,9 @@ class Request(NamedTuple):
 def fit(request: Request, progress: Progress) -> Result:
     """Run `request`. If warm-up shows that float32 cannot resolve the target, run it again in float64."""
     init = arguments.arrays("init", request.init, request.kernel.continuous)
-    version, draw = trial(request.kernel, init, request.record)
+    version, draw, largest_array = trial(request.kernel, init, request.record)
     kernel = request.kernel.replace(args=jax.device_put(request.kernel.args))
-    layout = choose_layout(free_size(kernel, init), request.num_chains, request.target_ess)
+    layout = choose_layout(free_size(kernel, init), largest_array, request.num_chains, request.target_ess)
     at_least = min(math.ceil((request.target_ess or 2**62) / layout.num_chains), request.num_draws or 2**62)
     check_draws_fit(draw, layout.num_chains, at_least)
 

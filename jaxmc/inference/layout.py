@@ -13,8 +13,8 @@ NUM_STARTS = 32
 LEAST_GROUP = 8
 """Fewer chains than this on a core leave its vector units idle."""
 
-CPU_NUMBERS, ACCELERATOR_NUMBERS = 2**20, 2**18
-"""About how many coordinates, over all chains, a device should move at once."""
+CPU_ROOM, ACCELERATOR_ROOM = (2**20, 2**25), (2**18, 2**27)
+"""About how many numbers, over all chains, the positions and the log density's largest array should hold."""
 
 MOST_CHAINS = 2048
 """On an accelerator, more chains than this cost more to check on the host than they save."""
@@ -30,7 +30,7 @@ class Layout(NamedTuple):
         size: The free coordinates of one chain.
         num_chains: All the chains.
         num_groups: Equal groups of them, one for each thread.
-        superchains: For each chain, the start that it takes. The first chains take starts 0, 1, 2, ...
+        superchains: For each chain, the start that it takes. Neighbours share one.
     """
 
     size: int
@@ -39,24 +39,18 @@ class Layout(NamedTuple):
     superchains: np.ndarray
 
 
-def choose_layout(size: int, num_chains: int | None, target_ess: float | None) -> Layout:
-    """Lay out chains of `size` coordinates on the default device."""
+def choose_layout(size: int, largest_array: int, num_chains: int | None, target_ess: float | None) -> Layout:
+    """Lay out chains on the default device, given the sizes of a position and of the work on one."""
     device = jax.default_device.value or jax.default_backend()
     on_cpu = getattr(device, "platform", device) == "cpu"
-    if num_chains is None and on_cpu:
-        num_chains = _power_of_two(
-            CPU_NUMBERS / size, LEAST_GROUP, 32 if (target_ess or 0) >= LONG_RUN else 16
-        )
-    elif num_chains is None:
-        num_chains = _power_of_two(ACCELERATOR_NUMBERS / size, NUM_STARTS, MOST_CHAINS)
+    if num_chains is None:
+        most = (32 if (target_ess or 0) >= LONG_RUN else 16) if on_cpu else MOST_CHAINS
+        room = np.divide(CPU_ROOM if on_cpu else ACCELERATOR_ROOM, (size, largest_array)).min()
+        num_chains = 2 ** int(np.log2(np.clip(room, LEAST_GROUP, most)))
     most_groups = min(num_cores(), max(num_chains // LEAST_GROUP, 2)) if on_cpu else 1
     num_starts = _largest_divisor(num_chains, NUM_STARTS)
-    superchains = np.arange(num_chains) % (num_starts if num_starts >= LEAST_GROUP else num_chains)
+    superchains = np.arange(num_chains) // (num_chains // num_starts if num_starts >= LEAST_GROUP else 1)
     return Layout(size, num_chains, _largest_divisor(num_chains, most_groups), superchains)
-
-
-def _power_of_two(value: float, least: int, most: int) -> int:
-    return 2 ** int(np.log2(np.clip(value, least, most)))
 
 
 def _largest_divisor(number: int, most: int) -> int:

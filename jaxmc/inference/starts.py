@@ -49,7 +49,7 @@ def disperse(kernel: Kernel, init: PyTree, layout: Layout, version: bytes, rng: 
         valid = np.isfinite(states.log_density)
         if states.gradient is not None:
             valid &= np.isfinite(flatten_chains(states.gradient)).all(1)
-        return states, valid[:num_starts]
+        return states, valid.reshape(num_starts, -1)[:, 0]
 
     def scatter(starts: np.ndarray, centres: Any, radius: float) -> None:
         offsets[starts] = centres + rng.uniform(-radius, radius, (len(starts), offsets.shape[1]))

@@ -6,7 +6,6 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from jaxmc.core.kernel import Kernel
-from jaxmc.diagnostics.estimators import ebfmi
 from jaxmc.diagnostics.series import MIN_DRAWS, Series
 from jaxmc.inference.chunk import Draws
 from jaxmc.inference.mixing import Mixing, tabulate
@@ -61,10 +60,16 @@ class Evidence(NamedTuple):
             share > DIVERGENCE_LIMIT or (share > FUNNEL_DIVERGENCE_LIMIT and self._ebfmi() < FUNNEL_EBFMI)
         )
 
+    def stuck_chains(self) -> np.ndarray:
+        """The chains with under a tenth of the usual moves. Once those number 15, that is not chance."""
+        moves = self.draws.info.accepted.sum(1)
+        usual = np.median(moves)
+        return np.flatnonzero((moves < usual / 10) & (usual >= 15))
+
     def problems(self) -> Iterator[Problem]:
         """Everything that is wrong."""
         yield from self._geometry_problems()
-        yield from self._stuck_chains()
+        yield from self._stuck_problems()
         heights = self.draws.log_density
         if log_density_is_coarse(heights):
             yield Problem(
@@ -78,13 +83,11 @@ class Evidence(NamedTuple):
             yield from _mixing_problems(Names(self.draws.values), self.mixing, self.least_ess)
 
     def _ebfmi(self) -> float:
-        """The median over chains, or NaN where it means nothing: for short chains, and other kernels."""
+        """Against the variance over all chains, which short chains do not understate. NaN unless HMC's."""
         energy = self.draws.info.energy
-        return (
-            float(np.median(ebfmi(energy)))
-            if isinstance(self.kernel, HMC) and energy.shape[1] >= 30
-            else np.nan
-        )
+        if not isinstance(self.kernel, HMC) or energy.shape[1] < MIN_DRAWS:
+            return np.nan
+        return float(np.mean(np.diff(energy) ** 2, dtype=float) / energy.var(dtype=float))
 
     def _geometry_problems(self) -> Iterator[Problem]:
         info = self.draws.info
@@ -102,14 +105,13 @@ class Evidence(NamedTuple):
                 "ebfmi",
             )
 
-    def _stuck_chains(self) -> Iterator[Problem]:
-        moves = self.draws.info.accepted.sum(1)
-        # Chance does not keep a chain to a tenth of the usual moves, once those number 15 or more.
-        if (usual := np.median(moves)) >= 15 and (stuck := np.flatnonzero(moves < usual / 10)).size:
+    def _stuck_problems(self) -> Iterator[Problem]:
+        if (stuck := self.stuck_chains()).size:
+            moves = self.draws.info.accepted.sum(1)
             yield Problem(
                 f"{stuck.size} of {len(moves)} chains hardly moved: chain {stuck[0]} moved {moves[stuck[0]]} "
-                f"times, and most moved {usual:.0f}. They are somewhere much narrower than the rest. "
-                "Reparameterise, or look for a second peak there.",
+                f"times, and most moved {np.median(moves):.0f}. They are somewhere much narrower than the "
+                "rest. Reparameterise, or look for a second peak there.",
                 "stuck",
             )
 

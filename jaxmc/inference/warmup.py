@@ -23,6 +23,9 @@ PATIENCE = 2
 RESCUE = -1.2
 """The change in log step size, for one round, that lets a stuck chain leave if there is little mass there."""
 
+STRAY = 0.01
+"""Among very many chains, this share may be stuck at any time, just by being in a tail."""
+
 CROSSINGS = 6
 """Autocorrelation times that the draws behind the final tuning must span."""
 
@@ -99,21 +102,21 @@ class Warmup:
             history.append(window)
             stuck = stragglers.stuck(window.info.acceptance_rate)
             stranded = stuck & stragglers.sunken(window.log_density)
-            heights = [window.log_density.mean(0, dtype=float) for window in history]
-            rising = len(history) > 1 and _rising(
-                heights[-1] - heights[len(history) // 3 if len(history) > 2 else 0]
+            earlier = history[len(history) // 3]
+            rising = _rising(
+                window.log_density.mean(0, dtype=float) - earlier.log_density.mean(0, dtype=float)
             )
             if rising:
                 del history[:-2]
             recent = history[len(history) // 3 :]
             calm = self.tuner.refine(recent, ~stranded)
-            if stranded.any():
-                self._restart(stranded, ~stranded)
+            self._restart(stranded, ~stranded)
+            if stranded.mean() > STRAY:
                 history.clear()
             spanned = sum(len(window.points) for window in recent) / self.tuner.autocorrelation_time
             costly = bool(window.info.num_evaluations.mean() > COSTLY * self.tuner.thin)
             needed = max(CROSSINGS, costly * SHARE * target_ess / ensemble.num_chains)
-            settled = calm and spanned >= needed and not stuck.any() and not rising
+            settled = calm and spanned >= needed and bool(stuck.mean() <= STRAY) and not rising
         self.tuner.freeze()
 
     def _explore(self, num_draws: int, budget: float, offsets: np.ndarray, gain: float) -> Window | None:

@@ -118,7 +118,7 @@ def skewed_pair(x):
     ids=lambda kernel: type(kernel).__name__,
 )
 def test_a_users_kernel_is_tuned(kernel):
-    result = sample(skewed_pair, np.zeros(2), kernel=kernel, target_ess=3000)
+    result = sample(skewed_pair, np.zeros(2), kernel=kernel, target_ess=3000, num_chains=16)
     assert type(result.kernel) is type(kernel)
     assert result.info.acceptance_rate.mean() == pytest.approx(kernel.target_acceptance, abs=0.12)
     assert result.num_evaluations < 200_000

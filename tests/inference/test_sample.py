@@ -12,7 +12,9 @@ import pytest
 from scipy import stats
 
 import jaxmc
+from jaxmc.core.tracing import trial
 from jaxmc.inference import ensemble
+from jaxmc.inference.layout import choose_layout
 from jaxmc.inference.progress import Progress
 from tests.support import assert_follows, normal, sample
 
@@ -185,3 +187,15 @@ def test_bad_input_is_named_before_any_sampling(changes, error, message, monkeyp
 def test_sample_under_jit_points_to_run():
     with pytest.raises(TypeError, match="Use run"):
         jax.jit(lambda init: sample(normal, init))(INIT)
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit])
+def test_the_chain_count_follows_the_work_on_one_position_not_the_size_of_the_data(wrap):
+    def log_density(x, features):
+        return normal((2 * features) @ x)
+
+    features = np.zeros((50_000, 3), np.float32)
+    assert trial(jaxmc.HMC(wrap(log_density), args=(features,)), INIT, None).largest_array == 50_000
+    assert (
+        choose_layout(3, 10**8, None, None).num_chains == 8 < choose_layout(3, 50_000, None, None).num_chains
+    )

@@ -75,7 +75,7 @@ def test_a_model_that_cannot_move_to_float64_says_so():
     def log_density(x):
         return jax.lax.scan(lambda total, term: (total + term, None), np.float32(-1e8), -0.5 * x**2)[0]
 
-    assert "float32" in problems_of(log_density, np.zeros(2), num_draws=100)[1]["precision"]
+    assert "float32" in problems_of(log_density, np.zeros(2), num_draws=100, num_warmup=50)[1]["precision"]
 
 
 @pytest.mark.parametrize(
