@@ -45,18 +45,22 @@ class Geometry(NamedTuple):
 
 
 def halves(draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Split (draw, chain, coordinate) into two nearly independent sets of rows."""
+    """Split (draw, chain, coordinate) into two nearly independent sets of rows, each centred.
+
+    A shared centre would tie them together, and in high dimension that tie looks like a wide direction.
+    """
     rows = draws.swapaxes(0, 1).reshape(-1, draws.shape[-1])
-    return rows[: len(rows) // 2], rows[len(rows) // 2 :]
+    first, second = np.array_split(rows, 2)
+    return first - first.sum(0) / len(first), second - second.sum(0) / max(len(second), 1)
 
 
 def principal_sd(rows: np.ndarray, held: np.ndarray) -> float:
     """The standard deviation of `held` along the widest direction of `rows`. Both are centred."""
-    direction = rows[np.argmax(np.vecdot(rows, rows))] if len(rows) else held[0]
+    direction = rows[np.argmax(np.vecdot(rows, rows))]
     for _ in range(POWER_ITERATIONS):
         direction = (rows @ direction) @ rows
         direction /= np.linalg.norm(direction)
-    return float(np.sqrt(np.mean((held @ direction) ** 2)))
+    return root_mean_square(held @ direction[:, None]).item()
 
 
 def first_geometry(points: np.ndarray, gradients: np.ndarray | None) -> Geometry:

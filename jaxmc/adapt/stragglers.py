@@ -37,8 +37,7 @@ def stuck(acceptance_rate: np.ndarray) -> np.ndarray:
     return rate < max(usual - 0.65, 0.03 * usual)
 
 
-def sunken(log_density: np.ndarray) -> np.ndarray:
-    """The chains that stayed far below the others. A real peak that is too narrow for the step is higher."""
-    typical = np.median(log_density)
-    spread = 1.5 * np.median(np.abs(log_density - typical))
-    return log_density.max(0) < typical - 3 * max(spread, 1)
+def altitude(log_density: np.ndarray) -> np.ndarray:
+    """How far each chain's best log density is above the usual one, in robust standard deviations."""
+    usual = np.median(log_density)
+    return (log_density.max(0) - usual) / max(1.5 * np.median(np.abs(log_density - usual)), 1)

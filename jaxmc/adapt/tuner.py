@@ -28,6 +28,10 @@ SLOW = 0.7
 CURVED_ACCEPTANCE = 0.97
 """The acceptance rate sought on a curved target that has diverged. There too large a step costs most."""
 
+ROUGH, ROUGH_STEP = 0.04, 1.3
+"""One step for a whole trajectory suits only a nearly Gaussian target: on others chains stick in the tails.
+The sign is a mean squared rejection rate above ROUGH. Steps are then cut so that trajectories take two."""
+
 WALL_SHARE = 0.5
 """The share of trajectories that may end outside the support."""
 
@@ -51,7 +55,7 @@ class Tuner:
 
     def __init__(self, kernel: Kernel) -> None:
         self.kernel, self.thin, self.autocorrelation_time, self.spread = kernel, 1, 1.0, np.ones(1)
-        self._step_size, self._width, self._wall_factor = FIRST_STEP, 1.0, 1.0
+        self._step_size, self._width, self._wall_factor, self._proven_step = FIRST_STEP, 1.0, 1.0, np.inf
         self._rounds: list[tuple[float, np.ndarray]] = []
         self._near = self._diverged = False
         # Long trajectories are wasted while the metric is poor, so their cap starts low and grows.
@@ -89,6 +93,7 @@ class Tuner:
     def freeze(self) -> None:
         """Switch to the settings for kept draws."""
         self._step_size = min(self._step_size, stable_step(self._rounds, FINAL_DIVERGENCES))
+        self._step_size = min(self._step_size, self._proven_step)
         self._most_steps = MAX_STEPS
         self._rebuild()
 
@@ -105,6 +110,8 @@ class Tuner:
             outside = (rates == 0) & ~diverging[:, good]
             rates = rates if outside.all() else rates[~outside]
             self._wall_factor = min(self._wall_factor * float(np.exp(WALL_SHARE - outside.mean())), 1)
+            smooth = np.mean((1 - rates) ** 2) < ROUGH
+            self._proven_step = max(self._step_size if smooth else 0, ROUGH_STEP)
             longest = float(kernel.trajectory_length * (1 + kernel.jitter))
             latest = min(self._step_size, longest), diverging
             self._rounds = [*self._rounds, latest][-max(num_rounds, 4) :]

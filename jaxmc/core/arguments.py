@@ -70,9 +70,11 @@ def arrays(name: str, tree: PyTree, floating: bool) -> PyTree:
     def convert(path: Any, leaf: Any) -> Any:
         array = leaf if isinstance(leaf, jax.Array) else np.asarray(leaf)
         is_float = jnp.issubdtype(array.dtype, jnp.floating)
-        if not (is_float or array.dtype.kind in "biu"):
+        if not (array.dtype.itemsize >= 4 if is_float else array.dtype.kind in "biu"):
             where = name + jax.tree_util.keystr(path)
-            raise TypeError(f"{where} must hold real numbers, but has dtype {array.dtype}.")
+            raise TypeError(
+                f"{where} must hold real numbers (float32, float64 or integers), but has dtype {array.dtype}."
+            )
         dtype = jax.dtypes.canonicalize_dtype(float if floating and not is_float else array.dtype)
         if dtype == array.dtype and not getattr(array, "weak_type", False):
             return array

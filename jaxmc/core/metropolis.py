@@ -100,9 +100,9 @@ class ScaledKernel(MetropolisKernel):
                 f"but is of type {type(self.metric).__name__}."
             )
 
-    def evaluate(self, free: PyTree) -> State:
+    def free_log_density(self, free: PyTree) -> jax.Array:
         self.metric.check_size(sum(leaf.size for leaf in jax.tree.leaves(free)))
-        return super().evaluate(free)
+        return super().free_log_density(free)
 
     def draw_uniforms(self, key: jax.Array, state: State, extra: int) -> tuple[jax.Array, Any]:
         """Each chain's uniform numbers: a vector as long as its position, and `extra` single ones."""

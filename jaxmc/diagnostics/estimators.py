@@ -112,7 +112,7 @@ def _estimate(
         if array.shape[0] < least_chains or array.shape[1] < least_draws:
             reasons.add(f"it needs at least {least_chains} chain(s) of {least_draws} draws")
             return np.full(array.shape[2:], np.nan)[()]
-        values, varies = series.compute(array, [statistic, series.varies])
+        values, varies = series.compute(array, [statistic, series.varies]).reshape(2, *array.shape[2:])
         if np.any(varies == 0):
             reasons.add("all draws of a quantity are equal")
         if np.isnan(varies).any():

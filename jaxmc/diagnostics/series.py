@@ -33,7 +33,8 @@ class Series:
         return self.flat.mean(1, dtype=float)
 
     def sd(self) -> np.ndarray:
-        return self.flat.std(1, ddof=1, dtype=float)
+        size = self.flat.shape[1]
+        return np.sqrt(self.flat.var(1, dtype=float) * size / (size - 1))
 
     def quantile(self, probability: float) -> np.ndarray:
         """Hyndman and Fan's type 7, rounded as in ArviZ 0.23, so that ties fall on the same side of it."""
@@ -106,26 +107,31 @@ class Series:
 Statistic = Callable[[Series], np.ndarray]
 
 
-def compute(draws: np.ndarray, statistics: Sequence[Statistic]) -> np.ndarray:
-    """The statistics of each scalar in `draws`, shaped (statistic, *draws.shape[2:]). Uses all cores.
+def compute(draws: np.ndarray, statistics: Sequence[Statistic], only: np.ndarray | None = None) -> np.ndarray:
+    """The statistics of each scalar in `draws`, or of those in a mask, one to a column. Uses all cores.
 
     A statistic that returns several rows fills as many.
     """
-    chains, length, *shape = draws.shape
-    columns = draws.reshape(chains, length, -1)
+    columns = draws.reshape(*draws.shape[:2], -1)
+    chosen = np.arange(columns.shape[-1]) if only is None else np.flatnonzero(only)
     dtype = np.float32 if draws.dtype == np.float32 else np.float64
     # Blocks are equal, and a multiple of the cores in number once there is enough work to share.
-    cores = num_cores() if draws.size > BLOCK_SIZE / 2 else 1
-    num_blocks = min(cores * math.ceil(draws.size / BLOCK_SIZE / cores), columns.shape[-1])
+    work = len(chosen) * columns[..., 0].size / BLOCK_SIZE
+    cores = num_cores() if work > 0.5 else 1
+    num_blocks = min(cores * math.ceil(work / cores), len(chosen))
 
     def measure(block: np.ndarray) -> np.ndarray:
-        series = Series(np.ascontiguousarray(np.moveaxis(block, -1, 0), dtype))
+        span = np.moveaxis(columns[..., block[0] : block[-1] + 1], -1, 0)
+        series = Series(
+            np.ascontiguousarray(span if len(span) == len(block) else span[block - block[0]], dtype)
+        )
         with np.errstate(all="ignore"):
             return np.vstack([statistic(series) for statistic in statistics])
 
     with serial_blas(), ThreadPoolExecutor(cores) as pool:
-        tables = list((pool.map if num_blocks > 1 else map)(measure, np.array_split(columns, num_blocks, -1)))
-    return np.hstack(tables).reshape(-1, *shape)
+        return np.hstack(
+            list((pool.map if num_blocks > 1 else map)(measure, np.array_split(chosen, num_blocks)))
+        )
 
 
 def varies(series: Series) -> np.ndarray:

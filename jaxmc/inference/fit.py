@@ -44,8 +44,17 @@ class Request(NamedTuple):
 
 
 def fit(request: Request, progress: Progress) -> Result:
-    """Run `request`. If warm-up shows that float32 cannot resolve the target, run it again in float64."""
-    init = arguments.arrays("init", request.init, request.kernel.continuous)
+    """Run `request`. If that shows that float32 cannot resolve the target, run it again in float64."""
+    request = request._replace(init=arguments.arrays("init", request.init, request.kernel.continuous))
+    if (result := _attempt(request, progress)) is not None:
+        return result
+    with jax.enable_x64(True):
+        return fit(request._replace(init=precision.widened(request.init)), progress)
+
+
+def _attempt(request: Request, progress: Progress) -> Result | None:
+    """The result, or None as soon as it is clear that float64 is needed and can be had."""
+    init = request.init
     version, draw, largest_array = trial(request.kernel, init, request.record)
     kernel = request.kernel.replace(args=jax.device_put(request.kernel.args))
     layout = choose_layout(free_size(kernel, init), largest_array, request.num_chains, request.target_ess)
@@ -65,10 +74,11 @@ def fit(request: Request, progress: Progress) -> Result:
         warmup = Warmup(ensemble, tuner, request.num_warmup, rng, progress.advance)
         for stage in (warmup.approach, partial(warmup.settle, request.target_ess or 0)) if tuned else ():
             stage()
-            if precision.is_coarse(ensemble.states, tuner.spread) and (wide := _in_float64(request, init)):
-                with jax.enable_x64(True):
-                    return fit(wide, progress)
-        return _keep_draws(request, ensemble, tuner, draw, progress)
+            if precision.is_coarse(ensemble.states, tuner.spread) and _can_widen(request):
+                return None
+        result = _keep_draws(request, ensemble, tuner, draw, progress)
+    coarse = any(problem.kind == "precision" for problem in result.problems)
+    return None if coarse and _can_widen(request) else result
 
 
 def _keep_draws(
@@ -87,7 +97,7 @@ def _keep_draws(
         tuner.shorten_step()
     return Result(
         draws=evidence.draws.values,
-        problems=list(evidence.problems()),
+        problems=list(evidence.problems(ensemble.states)),
         log_density=evidence.draws.log_density,
         info=evidence.draws.info,
         kernel=tuner.kernel.replace(args=request.kernel.args),
@@ -99,10 +109,10 @@ def _keep_draws(
     )
 
 
-def _in_float64(request: Request, init: PyTree) -> Request | None:
-    """`request` from a float64 start, or None if it has one already or its functions cannot take one."""
-    if (wide := precision.widened(init)) is not None:
+def _can_widen(request: Request) -> bool:
+    """Whether the start is narrower than float64, and the user's functions accept a float64 one."""
+    if (wide := precision.widened(request.init)) is not None:
         with jax.enable_x64(True), suppress(TypeError):
             trial(request.kernel, wide, request.record)
-            return request._replace(init=wide)
-    return None
+            return True
+    return False

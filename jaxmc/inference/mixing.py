@@ -44,12 +44,12 @@ class Mixing(NamedTuple):
 def tabulate(draws: PyTree, statistics: Sequence[Statistic], only: np.ndarray | None = None) -> np.ndarray:
     """The statistics of each scalar quantity in a pytree of draws, or of those in a mask, one to a column."""
     leaves = [leaf.reshape(*leaf.shape[:2], -1) for leaf in jax.tree.leaves(draws) if leaf.size]
-    if only is not None and not only.all():
-        masks = np.split(only, np.cumsum([leaf.shape[-1] for leaf in leaves]))
-        leaves = [leaf[..., mask] for leaf, mask in zip(leaves, masks, strict=False) if mask.any()]
     if len(leaves) > 1 and sum(leaf.size for leaf in leaves) <= 10 * series.BLOCK_SIZE:
         leaves = [np.concatenate(leaves, -1)]  # Many small leaves then cost one call.
-    return np.hstack([series.compute(leaf, statistics) for leaf in leaves])
+    ends = np.cumsum([leaf.shape[-1] for leaf in leaves])
+    masks = np.split(np.ones(ends[-1], bool) if only is None else only, ends[:-1])
+    pairs = zip(leaves, masks, strict=True)
+    return np.hstack([series.compute(leaf, statistics, mask) for leaf, mask in pairs if mask.any()])
 
 
 def screen(draws: PyTree) -> Screen:

@@ -1,15 +1,22 @@
-"""Notice when float32 cannot resolve a target."""
+"""Notice when floating point cannot resolve a target."""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxmc.adapt.window import flatten_chains
+from jaxmc.core.kernel import Kernel
 from jaxmc.core.module import PyTree
-from jaxmc.core.state import State
+from jaxmc.core.state import Info, State
 
 RESOLUTION = 0.01
 """The most rounding allowed in the log density, and in a position measured in standard deviations."""
+
+LOST_SHARE = 0.002
+"""The share of moves that may end where a constrained value has rounded onto its bound."""
+
+_constrain = jax.jit(jax.vmap(Kernel.constrain, (None, 0)))
+_unconstrain = jax.jit(jax.vmap(Kernel.unconstrain, (None, 0)))
 
 
 def log_density_is_coarse(log_density: np.ndarray) -> bool:
@@ -24,6 +31,20 @@ def is_coarse(states: State, scale: np.ndarray) -> bool:
         jnp.issubdtype(points.dtype, jnp.floating)
         and np.any(float(jnp.finfo(points.dtype).eps) * np.abs(points).min(0) > RESOLUTION * scale)
     )
+
+
+def rounds_onto_bounds(kernel: Kernel, states: State, info: Info) -> bool:
+    """Whether mass is lost because constrained values round onto their bounds, as for Gamma(0.01).
+
+    The sign is that moves keep leaving the support, and that the constraints stop being invertible a
+    little further out than the chains have got.
+    """
+    if kernel.constraints is None or np.mean(info.acceptance_rate == 0) <= LOST_SHARE:
+        return False
+    further = jax.tree.map(lambda leaf: leaf + 2 * (leaf - leaf.mean(0)), states.free)
+    # Two programs, since within one XLA would cancel the log against the exponential.
+    values, _ = _constrain(kernel, further)
+    return not np.isfinite(flatten_chains(_unconstrain(kernel, values))).all()
 
 
 def widened(init: PyTree) -> PyTree | None:

@@ -32,7 +32,16 @@ def free_size(kernel: Kernel, init: PyTree) -> int:
 
 def start_shapes(kernel: Kernel, init: PyTree, layout: Layout, version: bytes) -> State:
     """The shapes of the states that `disperse` returns."""
-    return _evaluate.eval_shape(kernel, init, _no_offsets(kernel, layout), version)[0]
+    try:
+        return _evaluate.eval_shape(kernel, init, _no_offsets(kernel, layout), version)[0]
+    except (NotImplementedError, ValueError) as error:
+        if not kernel.uses_gradient:
+            raise
+        # Its value has been traced already, so the gradient is what failed.
+        raise TypeError(
+            "log_density cannot be differentiated by JAX. Rewrite it, or pass a kernel that needs no "
+            f"gradient: kernel=jaxmc.RandomWalk(log_density). JAX said: {error}"
+        ) from error
 
 
 def disperse(kernel: Kernel, init: PyTree, layout: Layout, version: bytes, rng: np.random.Generator) -> State:

@@ -6,11 +6,12 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from jaxmc.core.kernel import Kernel
+from jaxmc.core.state import State
 from jaxmc.diagnostics.series import MIN_DRAWS, Series
 from jaxmc.inference.chunk import Draws
 from jaxmc.inference.mixing import Mixing, tabulate
 from jaxmc.inference.names import Names
-from jaxmc.inference.precision import log_density_is_coarse
+from jaxmc.inference.precision import log_density_is_coarse, rounds_onto_bounds
 from jaxmc.kernels.hmc import HMC
 
 DIVERGENCE_LIMIT = 0.002
@@ -66,8 +67,8 @@ class Evidence(NamedTuple):
         usual = np.median(moves)
         return np.flatnonzero((moves < usual / 10) & (usual >= 15))
 
-    def problems(self) -> Iterator[Problem]:
-        """Everything that is wrong."""
+    def problems(self, states: State) -> Iterator[Problem]:
+        """Everything that is wrong, given the chains' last `states` too."""
         yield from self._geometry_problems()
         yield from self._stuck_problems()
         heights = self.draws.log_density
@@ -75,6 +76,12 @@ class Evidence(NamedTuple):
             yield Problem(
                 f"The log density is about {heights.max():.3g}, too large for {heights.dtype} to resolve its "
                 "changes. Drop its constant terms, or use float64 throughout.",
+                "precision",
+            )
+        if rounds_onto_bounds(self.kernel, states, self.draws.info):
+            yield Problem(
+                f"Some mass lies closer to a constraint's bound than {heights.dtype} can hold, and is "
+                "missing. Write the log density in the log or logit of that parameter, with no constraint.",
                 "precision",
             )
         if self.mixing is None:

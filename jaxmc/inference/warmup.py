@@ -24,13 +24,16 @@ RESCUE = -1.2
 """The change in log step size, for one round, that lets a stuck chain leave if there is little mass there."""
 
 STRAY = 0.01
-"""Among very many chains, this share may be stuck at any time, just by being in a tail."""
+"""Among very many chains, this share may be stuck in tails without holding up the rest."""
 
-CROSSINGS = 6
-"""Autocorrelation times that the draws behind the final tuning must span."""
+CROSSINGS = 8
+"""Autocorrelation times that the chains must span once they have stopped rising."""
 
-COSTLY, SHARE = 12, 0.06
+COSTLY, SHARE = 12, 0.09
 """Where a move takes more evaluations than this, tuning repays spanning this share of the run to come."""
+
+HISTORY_NUMBERS = 2**23
+"""About how many coordinates of past draws are held for tuning."""
 
 
 class Warmup:
@@ -91,33 +94,36 @@ class Warmup:
 
     def settle(self, target_ess: float) -> None:
         """Tune with one exact kernel for all chains."""
-        ensemble = self.ensemble
+        ensemble, tuner = self.ensemble, self.tuner
         history: list[Window] = []
-        stuck, settled, rounds = np.zeros(ensemble.num_chains, bool), False, 0
+        stuck, settled, rounds, age = np.zeros(ensemble.num_chains, bool), False, 0, 0
+        longest = HISTORY_NUMBERS // (8 * ensemble.num_chains * ensemble.layout.size)
         while self._budget < math.inf or (not settled and rounds < MAX_ROUNDS):
             # Rounds lengthen once it is clear that the target is slow, so that refitting stays cheap.
-            if (window := self._explore(8 * (1 + rounds // 16), self._budget, RESCUE * stuck, 0.0)) is None:
+            length = max(min(max(8 * (1 + rounds // 16), age // 16), longest), 8)
+            if (window := self._explore(length, self._budget, RESCUE * stuck, 0.0)) is None:
                 break
-            rounds += 1
-            history.append(window)
-            stuck = stragglers.stuck(window.info.acceptance_rate)
-            stranded = stuck & stragglers.sunken(window.log_density)
+            rounds, age = rounds + 1, age + len(window.points)
+            history = [*history, window][-max(HISTORY_NUMBERS // window.points.size, 3) :][-MAX_ROUNDS:]
             earlier = history[len(history) // 3]
-            rising = _rising(
-                window.log_density.mean(0, dtype=float) - earlier.log_density.mean(0, dtype=float)
-            )
-            if rising:
-                del history[:-2]
-            recent = history[len(history) // 3 :]
-            calm = self.tuner.refine(recent, ~stranded)
+            if rising := _rising(
+                np.mean(window.log_density, 0, float) - np.mean(earlier.log_density, 0, float)
+            ):
+                history, age = history[-2:], 2 * len(window.points)
+
+            stuck = stragglers.stuck(window.info.acceptance_rate)
+            rare = bool(stuck.mean() <= STRAY)
+            # A rare stuck chain is a stray unless it is high, as on a narrow peak. More must be plainly low.
+            stranded = stuck & (stragglers.altitude(window.log_density) < (2 if rare else -3))
+            calm = tuner.refine(history[len(history) // 3 :], ~stranded)
             self._restart(stranded, ~stranded)
-            if stranded.mean() > STRAY:
-                history.clear()
-            spanned = sum(len(window.points) for window in recent) / self.tuner.autocorrelation_time
-            costly = bool(window.info.num_evaluations.mean() > COSTLY * self.tuner.thin)
-            needed = max(CROSSINGS, costly * SHARE * target_ess / ensemble.num_chains)
-            settled = calm and spanned >= needed and bool(stuck.mean() <= STRAY) and not rising
-        self.tuner.freeze()
+            if stranded.any() and not rare:
+                history, age = [], 0
+
+            costly = bool(window.info.num_evaluations.mean() > COSTLY * tuner.thin)
+            crossings = max(CROSSINGS, costly * SHARE * target_ess / ensemble.num_chains)
+            settled = calm and rare and not rising and age >= crossings * tuner.autocorrelation_time
+        tuner.freeze()
 
     def _explore(self, num_draws: int, budget: float, offsets: np.ndarray, gain: float) -> Window | None:
         """One round, longer if chains are few. None once `budget` steps have been taken."""

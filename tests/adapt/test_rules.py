@@ -23,10 +23,10 @@ def test_the_metric_is_exact_for_a_gaussian_from_few_draws_far_from_the_mode():
 
 
 def test_noise_in_high_dimension_earns_no_directions_and_no_width():
-    points = RNG.logistic(size=(16, 16, 1000))
+    points = RNG.logistic(size=(16, 16, 10_000))
     geometry, fit, centred = fitted(points, -np.tanh(points / 2))
     assert isinstance(fit, jaxmc.DiagonalMetric)
-    assert trajectory.widest(centred, geometry) < 1.25
+    assert trajectory.widest(centred, geometry) < 1.3
 
 
 def test_one_wide_direction_in_high_dimension_gets_a_low_rank():

@@ -9,6 +9,9 @@ from scipy import signal
 import jaxmc
 
 RNG = np.random.default_rng(0)
+OLD_ARVIZ = arviz.__version__ < "1"
+if OLD_ARVIZ:
+    arviz.Numba.disable_numba()  # Its variance loses digits far from zero.
 
 
 def autoregression(rng, shape, weight):
@@ -44,7 +47,7 @@ def test_ess_rhat_and_mcse_agree_with_arviz(ties, seed, chains, length, weight, 
     if ties == "rounded":
         draws = np.round(4 * draws / draws.std())
     # ArviZ 0.23 and 1.x round a quantile that falls on a tie differently. jaxmc follows 0.23.
-    assert_matches_arviz(draws, tail=ties == "none" or arviz.__version__ < "1")
+    assert_matches_arviz(draws, tail=ties == "none" or OLD_ARVIZ)
 
 
 @pytest.mark.parametrize("length", [4, 5, 6, 7])

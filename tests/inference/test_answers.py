@@ -108,6 +108,11 @@ def test_what_float32_cannot_resolve_is_sampled_in_float64(log_density, distribu
     assert_follows(result.draws, distribution)
 
 
+def test_mass_that_float32_would_round_onto_a_bound_is_kept():
+    result = sample(lambda x: -0.98 * jnp.log(x) - x, 1.0, constraints=jaxmc.positive)
+    assert_follows(np.log(result.draws), stats.loggamma(0.02))
+
+
 def skewed_pair(x):
     return normal((x[1] - 100 * x[0]) / 10) + normal(x[0])
 

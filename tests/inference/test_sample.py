@@ -139,6 +139,10 @@ def test_an_interrupt_stops_every_thread(monkeypatch):
     assert set(threading.enumerate()) <= before
 
 
+def black_box(x):
+    return jax.pure_callback(np.sum, jax.ShapeDtypeStruct((), x.dtype), x, vmap_method="sequential")
+
+
 def branching(x):
     return -x[0] if x[0] > 0 else x[0]
 
@@ -166,6 +170,8 @@ def branching(x):
         ({"args": ("label",)}, TypeError, r"args\[0\] must be an array"),
         ({"init": {"a": np.nan}}, ValueError, r"init\['a'\] must be finite"),
         ({"init": "zero"}, TypeError, "init must hold real numbers"),
+        ({"init": np.zeros(3, np.float16)}, TypeError, "float32, float64"),
+        ({"log_density": black_box}, TypeError, "cannot be differentiated.*RandomWalk"),
         ({"init": {}}, ValueError, "nothing to sample"),
         ({"key": 0}, TypeError, "jax.random.key"),
         ({"kernel": "nuts"}, TypeError, "kernel must be a kernel"),

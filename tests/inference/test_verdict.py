@@ -78,6 +78,13 @@ def test_a_model_that_cannot_move_to_float64_says_so():
     assert "float32" in problems_of(log_density, np.zeros(2), num_draws=100, num_warmup=50)[1]["precision"]
 
 
+def test_mass_that_even_float64_rounds_onto_a_bound_is_reported():
+    _, problems = problems_of(
+        lambda x: -0.999 * jnp.log(x) - x, 1.0, constraints=jaxmc.positive, num_chains=16
+    )
+    assert "bound than float64" in problems["precision"]
+
+
 @pytest.mark.parametrize(
     ("options", "kind"),
     [({"num_draws": 2}, "ess"), ({"record": jnp.log}, "nonfinite"), ({"record": jnp.zeros_like}, "constant")],
