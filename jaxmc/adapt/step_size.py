@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 from scipy.special import ndtri
 
-PROBING_DIVERGENCES, FINAL_DIVERGENCES = 5e-3, 1e-3
-"""The shares of moves that may diverge while tuning, where there must be some to count, and afterwards."""
+FIRST_STEP, LEAST_STEP, LARGEST_STEP = 0.5, 1e-12, 2.2
+"""In whitened coordinates. Plain leapfrog is unstable from 2, and no trajectory needs a longer step."""
 
 STEEPNESS = 6
 """Where curvature varies, divergences grow as about this power of the step size."""

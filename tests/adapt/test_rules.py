@@ -3,7 +3,7 @@ import pytest
 from scipy import stats
 
 import jaxmc
-from jaxmc.adapt import metric, step_size, stragglers, trajectory
+from jaxmc.adapt import hamiltonian, metric, step_size, stragglers
 from jaxmc.core.metrics import Metric
 
 RNG = np.random.default_rng(0)
@@ -26,7 +26,7 @@ def test_noise_in_high_dimension_earns_no_directions_and_no_width():
     points = RNG.logistic(size=(16, 16, 10_000))
     geometry, fit, centred = fitted(points, -np.tanh(points / 2))
     assert isinstance(fit, jaxmc.DiagonalMetric)
-    assert trajectory.widest(centred, geometry) < 1.3
+    assert hamiltonian.widest(centred, geometry) < 1.3
 
 
 def test_one_wide_direction_in_high_dimension_gets_a_low_rank():

@@ -1,0 +1,93 @@
+"""The tuning that is particular to HMC: how long to integrate for, and how large a step is safe."""
+
+import numpy as np
+
+from jaxmc.adapt.metric import Geometry, halves, principal_sd, root_mean_square
+from jaxmc.adapt.step_size import LARGEST_STEP, stable_step
+from jaxmc.core.state import Info
+from jaxmc.kernels.hmc import HMC, MAX_STEPS
+
+PROBING_DIVERGENCES, FINAL_DIVERGENCES = 5e-3, 1e-3
+"""The shares of moves that may diverge while tuning, where there must be some to count, and afterwards."""
+
+CURVED_ACCEPTANCE = 0.97
+"""The acceptance rate sought on a curved target that has diverged. There too large a step costs most."""
+
+ROUGH, ROUGH_STEP = 0.04, 1.3
+"""One step for a whole trajectory suits only a nearly Gaussian target: on others chains stick in the tails.
+The sign is a mean squared rejection rate above ROUGH. Steps are then cut so that trajectories take two."""
+
+WALL_SHARE = 0.5
+"""The share of trajectories that may end outside the support."""
+
+JITTER_RANGE = 0.2, 0.7
+"""A little, so that no direction resonates, up to as much as still gives mostly useful lengths."""
+
+SHORT_STEPS_RANGE = 0.02, 0.1
+"""The chance of a short step: from what unsticks a chain in a tail to what costs a tenth of the moves."""
+
+
+def widest(points: np.ndarray, geometry: Geometry) -> float:
+    """The largest standard deviation of centred (draw, chain, coordinate), in the metric's units."""
+    along = principal_sd(*halves(geometry.whiten(points)))
+    marginal = root_mean_square(points) / geometry.marginal_sd()
+    return float(np.fmax(np.fmax(along, marginal.max()), 1))
+
+
+class Trajectories:
+    """What warm-up has learned about HMC's trajectories.
+
+    Attributes:
+        width: From `widest`. Above 1 it means a curved target, since the metric could not remove it.
+        near: Whether the chains have reached the mass.
+        most_steps: A cap on the mean number of steps. Long trajectories are wasted while the metric is poor.
+    """
+
+    def __init__(self) -> None:
+        self.width, self.near, self.most_steps = 1.0, False, 3.0
+        self._wall_factor, self._proven_step, self._diverged = 1.0, np.inf, False
+        self._rounds: list[tuple[float, np.ndarray]] = []
+
+    def observe(self, kernel: HMC, info: Info, good: np.ndarray, memory: int) -> tuple[float, float, float]:
+        """Learn from the `good` chains in a round of `kernel`, and keep that for `memory` rounds.
+
+        Return the acceptance rate that the step size caused, the rate to aim for, and a limit on the step.
+        """
+        step_size, diverging = float(kernel.step_size), info.diverging & good
+        rates = info.acceptance_rate[:, good]
+        # Smaller steps would not stop a trajectory from leaving the support. A shorter one does.
+        outside = (rates == 0) & ~diverging[:, good]
+        rates = rates if outside.all() else rates[~outside]
+        self._wall_factor = min(self._wall_factor * float(np.exp(WALL_SHARE - outside.mean())), 1)
+        self._proven_step = max(step_size if np.mean((1 - rates) ** 2) < ROUGH else 0, ROUGH_STEP)
+
+        longest = float(kernel.trajectory_length * (1 + kernel.jitter))
+        self._rounds = [*self._rounds, (min(step_size, longest), diverging)][-max(memory, 4) :]
+        # Once steps have diverged, a round without a divergence may be luck, so they grow slowly.
+        growth = 1.2 if self._diverged else 2
+        limit = min(stable_step(self._rounds, PROBING_DIVERGENCES), growth * step_size, 1.05 * longest)
+        self._diverged |= bool(diverging.any())
+        curved = CURVED_ACCEPTANCE if self._diverged else kernel.target_acceptance
+        target = np.interp(self.width, [1, 2], [kernel.target_acceptance, curved])
+        return float(rates.mean()), float(target), min(limit, LARGEST_STEP)
+
+    def safe_step(self) -> float:
+        """The largest step size to use for kept draws."""
+        return min(stable_step(self._rounds, FINAL_DIVERGENCES), self._proven_step)
+
+    def settings(self, kernel: HMC, step_size: float) -> dict[str, float]:
+        """The fields of `kernel` that go with `step_size`.
+
+        A quarter period, pi / 2 standard deviations, gives an independent draw of a Gaussian. On a curved
+        target paths are longer than straight lines, their length must vary more to suit every direction,
+        and chains more often need a short step. On the way to the mass, steps are plain leapfrog, whose
+        error always favours a move inwards.
+        """
+        whitened, unevenness = self.near and kernel.num_steps is None, 1 - 1 / self.width
+        length = np.pi / 2 * self.width * (1 + unevenness**2) * self._wall_factor
+        return {
+            "trajectory_length": min(length, step_size * min(self.most_steps, MAX_STEPS / 2)),
+            "jitter": float(np.clip(unevenness if whitened else max(unevenness, 0.5), *JITTER_RANGE)),
+            "short_steps": float(np.clip(SHORT_STEPS_RANGE[1] * unevenness, *SHORT_STEPS_RANGE)),
+            "frequency": float(whitened),
+        }
