@@ -72,7 +72,9 @@ class Target(Module):
     def free_log_density(self, free: PyTree) -> jax.Array:
         """The log density of the free coordinates."""
         position, log_jacobian = self.constrain(free)
-        value = self.log_density(position, *self.args)
+        # Over many chains, a GPU would otherwise multiply float32 matrices to ten bits, and bias the target.
+        with jax.default_matmul_precision(jax.default_matmul_precision.value or "highest"):
+            value = self.log_density(position, *self.args)
         if not isinstance(value, jax.Array | float | int) and not hasattr(value, "dtype"):
             raise TypeError(f"log_density must return one number, but returned a {type(value).__name__}.")
         if jnp.shape(value) != ():

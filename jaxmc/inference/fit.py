@@ -58,8 +58,8 @@ def _attempt(request: Request, progress: Progress) -> Result | None:
     version, draw, largest_array = trial(request.kernel, init, request.record)
     kernel = request.kernel.replace(args=jax.device_put(request.kernel.args))
     layout = choose_layout(free_size(kernel, init), largest_array, request.num_chains, request.target_ess)
-    at_least = min(math.ceil((request.target_ess or 2**62) / layout.num_chains), request.num_draws or 2**62)
-    check_draws_fit(draw, layout.num_chains, at_least)
+    for_ess = None if request.target_ess is None else math.ceil(request.target_ess / layout.num_chains)
+    check_draws_fit(draw, layout.num_chains, min(n for n in (for_ess, request.num_draws) if n is not None))
 
     rng, tuned = np.random.default_rng(request.seed), request.num_warmup != 0
     kernel = with_tunable_metric(kernel, layout.size) if tuned else kernel

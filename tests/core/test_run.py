@@ -88,6 +88,14 @@ def test_run_works_under_shard_map():
     chex.assert_trees_all_close(sharded(STARTS, KEY[None]), draws(STARTS, KEY[None]), atol=1e-5)
 
 
+def test_matrix_products_in_a_log_density_keep_full_precision_on_any_device():
+    rng = np.random.default_rng(0)
+    design, starts = rng.normal(size=(256, 64)), rng.normal(size=(256, 64))
+    state = jaxmc.run(jaxmc.MALA(lambda x: normal(design @ x), 0.01), starts, key=KEY, num_steps=1).state
+    exact = -0.5 * np.sum((np.asarray(state.position, float) @ design.T) ** 2, 1)
+    np.testing.assert_allclose(state.log_density, exact, rtol=5e-6)
+
+
 def test_memory_follows_what_is_kept():
     def temporary_bytes(num_steps):
         def few(starts):
