@@ -5,7 +5,7 @@ mean of the positions' covariance and the inverse of the gradients'. That is exa
 draws, even far from the mode. Without gradients it is the positions' covariance.
 
 Directions come from half of the draws and their lengths from the other half. A direction that is only
-noise then gets length one, with no threshold or shrinkage to choose.
+noise then gets length one, with no shrinkage to choose.
 """
 
 from typing import NamedTuple

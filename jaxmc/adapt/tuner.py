@@ -7,7 +7,7 @@ import numpy as np
 from jaxmc.adapt import metric
 from jaxmc.adapt.hamiltonian import Trajectories, widest
 from jaxmc.adapt.step_size import FIRST_STEP, LARGEST_STEP, LEAST_STEP, step_size_factor
-from jaxmc.adapt.window import Window, flatten_chains, pool
+from jaxmc.adapt.window import Window, flat_gradients, flatten_chains, pool
 from jaxmc.core.kernel import Kernel
 from jaxmc.core.metropolis import ScaledKernel
 from jaxmc.core.state import Info, State
@@ -46,8 +46,7 @@ class Tuner:
 
     def begin(self, starts: State) -> None:
         """Take a first metric from the starts."""
-        gradients = None if starts.gradient is None else flatten_chains(starts.gradient)
-        self._geometry = metric.first_geometry(flatten_chains(starts.free), gradients)
+        self._geometry = metric.first_geometry(flatten_chains(starts.free), flat_gradients(starts))
         self._rebuild()
 
     def follow(self, windows: Sequence[Window], leaders: np.ndarray, log_step_change: float) -> None:

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from jaxmc.core.module import PyTree
-from jaxmc.core.state import Info
+from jaxmc.core.state import Info, State
 
 LEAST_CHAINS = 32
 """Tuning never pools fewer chains than this, if there are as many."""
@@ -41,6 +41,11 @@ def concatenate(trees: Sequence[PyTree], axis: int) -> PyTree:
 def flatten_chains(tree: PyTree) -> np.ndarray:
     """A pytree with a chain axis as (chain, coordinate)."""
     return np.concatenate([np.reshape(leaf, (len(leaf), -1)) for leaf in jax.tree.leaves(tree)], 1)
+
+
+def flat_gradients(states: State) -> np.ndarray | None:
+    """The chains' gradients as (chain, coordinate), or None if the kernel uses none."""
+    return None if states.gradient is None else flatten_chains(states.gradient)
 
 
 def pool(

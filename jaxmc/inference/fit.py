@@ -95,13 +95,14 @@ def _keep_draws(
         if left == 0 or not evidence.steps_too_large():
             break
         tuner.shorten_step()
+    states = ensemble.states
     return Result(
         draws=evidence.draws.values,
-        problems=list(evidence.problems(ensemble.states)),
+        problems=list(evidence.problems(states)),
         log_density=evidence.draws.log_density,
         info=evidence.draws.info,
         kernel=tuner.kernel.replace(args=request.kernel.args),
-        state=ensemble.states,
+        state=states,
         superchains=ensemble.layout.superchains,
         thin=thin,
         num_warmup=num_warmup,

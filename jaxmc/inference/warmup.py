@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxmc.adapt import stragglers
 from jaxmc.adapt.tuner import Tuner
-from jaxmc.adapt.window import Window, flatten_chains
+from jaxmc.adapt.window import Window, flat_gradients
 from jaxmc.inference.ensemble import Ensemble
 
 MAX_ROUNDS = 60
@@ -63,9 +63,10 @@ class Warmup:
         """Climb, each chain with its own step size, until none is still rising or trails the best."""
         ensemble, tuner = self.ensemble, self.tuner
         size = ensemble.layout.size
-        tuner.begin(ensemble.states)
+        starts = ensemble.states
+        tuner.begin(starts)
         offsets, stalled = np.zeros(ensemble.num_chains), np.zeros(ensemble.num_chains, int)
-        before = ensemble.states.log_density.astype(float)
+        before = starts.log_density.astype(float)
         recent: list[Window] = []
         for _ in range(MAX_ROUNDS):
             if (window := self._explore(4, self._budget / 2, offsets, APPROACH_GAIN)) is None:
@@ -73,8 +74,7 @@ class Warmup:
             states = ensemble.states
             height = states.log_density.astype(float)
             gain = height - before
-            gradients = None if states.gradient is None else flatten_chains(states.gradient)
-            gap = stragglers.shortfall(height, gradients, size)
+            gap = stragglers.shortfall(height, flat_gradients(states), size)
             stalled = np.where((gap > 0) & (gain < 0.1 * gap), stalled + 1, 0)
             leaders = (gap == 0) | (height >= np.median(height))
 
