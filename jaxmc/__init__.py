@@ -18,6 +18,10 @@ from jaxmc.core.posterior import Posterior
 from jaxmc.core.run import Trace, run
 from jaxmc.core.state import Info, State
 from jaxmc.diagnostics.estimators import SamplingWarning, autocorrelation, ebfmi, ess, mcse, nested_rhat, rhat
+from jaxmc.finite.backend import AccuracyWarning
+from jaxmc.finite.chain import MarkovChain
+from jaxmc.finite.evolution import total_variation
+from jaxmc.finite.fitting import chapman_kolmogorov
 from jaxmc.inference.result import Result
 from jaxmc.inference.sample import sample
 from jaxmc.kernels.hmc import HMC
@@ -28,12 +32,14 @@ from jaxmc.kernels.random_walk import RandomWalk
 __all__ = [
     "HMC",
     "MALA",
+    "AccuracyWarning",
     "Constraint",
     "DenseMetric",
     "DiagonalMetric",
     "Info",
     "Kernel",
     "LowRankMetric",
+    "MarkovChain",
     "MetropolisHastings",
     "Posterior",
     "RandomWalk",
@@ -42,6 +48,7 @@ __all__ = [
     "State",
     "Trace",
     "autocorrelation",
+    "chapman_kolmogorov",
     "correlation_cholesky",
     "correlation_matrix",
     "covariance_cholesky",
@@ -58,4 +65,5 @@ __all__ = [
     "run",
     "sample",
     "simplex",
+    "total_variation",
 ]

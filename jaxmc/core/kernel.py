@@ -22,6 +22,10 @@ class Kernel(Target):
     continuous: ClassVar[bool] = False
     """Whether positions are real vectors, so that integers mean floats and starts can be dispersed."""
 
+    def prepare(self, positions: PyTree) -> tuple["Kernel", PyTree]:
+        """The kernel and starts that `run` uses: the place for work that is done once for all steps."""
+        return self, positions
+
     def init(self, position: PyTree) -> State:
         """The state of one chain at `position`."""
         return self.evaluate(self.unconstrain(arguments.arrays("position", position, self.continuous)))

@@ -1,4 +1,4 @@
-"""The limit on how many draws are kept."""
+"""The limit on how much is kept in memory."""
 
 import math
 
@@ -16,7 +16,7 @@ INFO_BYTES = 32
 
 def most_draws(draw: PyTree, num_chains: int) -> int:
     """How many draws of each chain fit in memory, given the shapes of one draw."""
-    return int(SHARE * psutil.virtual_memory().total) // (num_chains * _size(draw))
+    return int(SHARE * _total()) // (num_chains * _size(draw))
 
 
 def check_draws_fit(draw: PyTree, num_chains: int, num_draws: int) -> None:
@@ -27,6 +27,18 @@ def check_draws_fit(draw: PyTree, num_chains: int, num_draws: int) -> None:
             f"{num_draws * num_chains * _size(draw) / 1e9:,.1f} GB, and there is room for {most:,} draws. "
             "Keep fewer with thin=, or less of each with record=."
         )
+
+
+def check_fits(what: str, num_bytes: int, remedy: str) -> None:
+    """Refuse work that would hold `num_bytes` at its peak, copies included."""
+    if num_bytes > (room := 2 * SHARE * _total()):
+        raise MemoryError(
+            f"{what} would take {num_bytes / 1e9:,.1f} GB, and there is room for {room / 1e9:,.1f}. {remedy}"
+        )
+
+
+def _total() -> int:
+    return psutil.virtual_memory().total
 
 
 def _size(draw: PyTree) -> int:

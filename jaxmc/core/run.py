@@ -65,6 +65,7 @@ def run(
     if isinstance(positions, State):
         # Its cached values may come from a kernel with other data, so only the position counts.
         positions = positions.position
+    kernel, positions = kernel.prepare(positions)
     positions = arguments.arrays("positions", positions, kernel.continuous)
     chain = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), _with_chain_axis(positions))
 

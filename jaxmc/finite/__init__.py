@@ -1,0 +1,1 @@
+"""Exact analysis of finite Markov chains: matrices in, numbers out."""

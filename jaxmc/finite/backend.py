@@ -1,0 +1,184 @@
+"""One body of code, two ways to run it.
+
+Known values are computed by NumPy, in float64 and with no compilation. Values that a JAX transformation is
+tracing are computed by the same code in jax.numpy, in their own precision.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxmc.core.arguments import is_traced
+from jaxmc.core.module import Array, PyTree
+
+CACHED_ENTRIES = 300_000
+"""A few arrays of this many numbers fit in the cache."""
+
+
+class AccuracyWarning(RuntimeWarning):
+    """A result is less accurate than jaxmc promises, and no method at hand does better."""
+
+
+def namespace(*values: PyTree) -> Any:
+    """jax.numpy if any value is traced, and NumPy otherwise."""
+    return jnp if is_traced(values) else np
+
+
+def numerical(*static: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Compile a function when its arguments are traced. On the host, let it meet infinities in silence."""
+
+    def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
+        compiled = jax.jit(function, static_argnames=static)
+
+        @functools.wraps(function)
+        def run(*args: Any, **options: Any) -> Any:
+            if is_traced((args, options)):
+                with jax.default_matmul_precision("highest"):
+                    return compiled(*args, **options)
+            with np.errstate(all="ignore"):
+                return function(*args, **options)
+
+        return run
+
+    return decorate
+
+
+def constant(value: Array) -> Array:
+    """`value` without its derivative. Under `jax.grad` alone, that is a known array."""
+    if isinstance(value, jax.Array):
+        value = jax.lax.stop_gradient(value)
+    return value if is_traced(value) else np.asarray(value)
+
+
+def put(array: Array, index: Any, value: Array) -> Array:
+    """`array` with `array[index] = value`. On the host it is changed in place."""
+    if is_traced((array, index, value)):
+        return jnp.asarray(array).at[index].set(value)
+    array[index] = value
+    return array
+
+
+def repeat(times: int, body: Callable[[Any, Any], Any], carry: PyTree) -> PyTree:
+    """`carry = body(index, carry)` for each index below `times`."""
+    if is_traced(carry):
+        return jax.lax.fori_loop(0, times, body, carry)
+    for index in range(times):
+        carry = body(index, carry)
+    return carry
+
+
+def while_any(test: Callable[[Any], Array], body: Callable[[Any], Any], carry: PyTree) -> PyTree:
+    """`carry = body(carry)` while `test(carry)`. Under vmap, members that are done go on with the rest."""
+    if is_traced(carry):
+        return jax.lax.while_loop(lambda carry: _anywhere(test(carry)), body, carry)
+    while test(carry):
+        carry = body(carry)
+    return carry
+
+
+def when(flag: Array, general: Callable[[], Any], special: Callable[[], Any]) -> PyTree:
+    """`general()` if `flag`, else `special()`. Under vmap, one flag takes the whole batch to `general`."""
+    if is_traced(flag):
+        return jax.lax.cond(_anywhere(flag), general, special)
+    return general() if flag else special()
+
+
+def checked(quick: Callable[..., tuple[Any, Array]], careful: Callable[..., Any], *args: PyTree) -> PyTree:
+    """The value of `quick(*args)` if the flag that it returns vouches for it, else `careful(*args)`."""
+
+    def choose(*args: PyTree) -> PyTree:
+        value, sound = quick(*args)
+        return when(~sound, lambda: careful(*args), lambda: value)
+
+    def differentiate(primals: Any, tangents: Any) -> Any:
+        # A discarded attempt must stay out of the derivative, where its infinities would become NaN.
+        _, sound = quick(*jax.lax.stop_gradient(primals))
+        return jax.jvp(lambda *a: when(~sound, lambda: careful(*a), lambda: quick(*a)[0]), primals, tangents)
+
+    if not is_traced([constant(arg) for arg in args]):  # Then only the one that is needed gets compiled.
+        return choose(*args)
+    chosen = jax.custom_jvp(choose)
+    chosen.defjvp(differentiate)
+    return chosen(*args)
+
+
+def in_cache(function: Callable[[Array], PyTree]) -> Callable[[Array], PyTree]:
+    """Under vmap on a CPU, take a batch of matrices in pieces.
+
+    Whole, its scratch arrays would fall out of the cache, and be mapped afresh on every call.
+    """
+    pieces = jax.custom_batching.custom_vmap(function)
+
+    @pieces.def_vmap
+    def _(size: int, batched: Any, matrices: Array) -> tuple[PyTree, PyTree]:
+        count = -(-size // -(-matrices.size // CACHED_ENTRIES))
+        shapes = jax.eval_shape(jax.vmap(function), matrices)
+
+        def piece(index: Array, results: PyTree) -> PyTree:
+            # The last piece overlaps the one before it, so that one program serves all.
+            part = jax.lax.dynamic_slice_in_dim(matrices, index * count, count)
+            store = functools.partial(jax.lax.dynamic_update_slice_in_dim, start_index=index * count, axis=0)
+            return jax.tree.map(store, results, jax.vmap(function)(part))
+
+        if size <= count or jax.default_backend() != "cpu":
+            results = jax.vmap(function)(matrices)
+        else:
+            results = jax.lax.fori_loop(0, -(-size // count), piece, jax.tree.map(jnp.zeros_like, shapes))
+        return results, jax.tree.map(lambda _: True, shapes)
+
+    differentiable = jax.custom_jvp(lambda matrix: pieces(matrix))
+    differentiable.defjvp(lambda primals, tangents: jax.jvp(function, primals, tangents))
+    return lambda matrix: differentiable(matrix) if is_traced(matrix) else function(matrix)
+
+
+def defined(condition: Array, error: Callable[[], Exception]) -> Array:
+    """Raise unless `condition` holds. Under a trace, return a factor for the answer instead: 1 or NaN."""
+    if is_traced(condition):
+        return jnp.where(condition, 1.0, jnp.nan)
+    if not np.all(condition):
+        raise error()
+    return 1.0
+
+
+def divide(top: Array, bottom: Array) -> Array:
+    """`top / bottom`, whose derivative does not overflow on the square of a tiny `bottom`."""
+    return _quotient(1.0 * top, bottom) if is_traced(bottom) else top / bottom
+
+
+def log(value: Array) -> Array:
+    """The logarithm, with no warning at 0 and a derivative of 0 there."""
+    xp = namespace(value)
+    return xp.where(value == 0, -np.inf, xp.log(xp.where(value == 0, 1, value)))
+
+
+def log_sum(terms: Array, axis: int | None = None) -> Array:
+    """log(sum(exp(terms))), which is -inf with a derivative of 0 if every term is."""
+    xp = namespace(terms)
+    top = constant(terms).max(axis, keepdims=True, initial=-np.inf)
+    top = xp.where(xp.isfinite(top), top, 0)
+    return log(xp.exp(terms - top).sum(axis)) + top.squeeze(axis)
+
+
+@jax.custom_jvp
+def _quotient(top: Array, bottom: Array) -> Array:
+    return top / bottom
+
+
+@_quotient.defjvp
+def _(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    quotient = _quotient(*primals)
+    return quotient, (tangents[0] - quotient * tangents[1]) / primals[1]
+
+
+@jax.custom_batching.custom_vmap
+def _anywhere(flags: jax.Array) -> jax.Array:
+    return flags.any()
+
+
+@_anywhere.def_vmap
+def _(size: int, batched: Any, flags: jax.Array) -> tuple[jax.Array, bool]:
+    return _anywhere(flags), False

@@ -1,0 +1,194 @@
+"""Detailed balance, and chains made from other chains."""
+
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+import scipy.sparse as sp
+
+from jaxmc.core import arguments
+from jaxmc.core.arguments import is_traced
+from jaxmc.core.module import Array
+from jaxmc.finite import stochastic
+from jaxmc.finite.backend import constant, defined, log, namespace, numerical
+from jaxmc.finite.base import Chain
+from jaxmc.finite.equilibrium import class_masses
+from jaxmc.finite.graph import Graph, along_tree
+from jaxmc.finite.sparse import Sparse, sources, with_data
+
+AnyChain = TypeVar("AnyChain", bound=Chain)
+
+
+class Imbalance(NamedTuple):
+    """A pair of states whose stationary flows differ: `forward`, from `source` to `target`, is the larger."""
+
+    source: Any
+    target: Any
+    forward: float
+    backward: float
+
+
+def is_reversible(chain: Chain, *, rtol: float | None = None) -> Any:
+    """Whether π(i) P(i, j) = π(j) P(j, i) for every pair and every stationary law π.
+
+    Each pair is compared relative to its own size, so a rare one-way loop counts. `rtol` is by default 1e-10,
+    or 1e-5 for a matrix given in float32.
+    """
+    return chain._holds((potential(chain, rtol)[1] | ~chain._classes.closed).all())
+
+
+def balance_failures(chain: Chain, *, rtol: float | None = None, most: int = 100) -> list[Imbalance]:
+    """The pairs of states that break detailed balance, up to `most` of them, the largest net flows first."""
+    closed, rows = chain._known_classes("balance_failures").closed, listed_rows(chain)
+    if is_reversible(chain, rtol=rtol):
+        return []
+    logs = constant(class_masses(chain, exact_logs=True).log_mass)
+    matrix = rows.entries if isinstance(rows, Sparse) else sp.csr_array(constant(rows))
+    origin, destination = (ends[closed[sources(matrix)]] for ends in (sources(matrix), matrix.indices))
+    forward = logs[origin] + log(matrix[origin, destination])
+    backward = logs[destination] + log(matrix[destination, origin])
+    failing = np.flatnonzero(forward - backward > _tolerance(chain, rtol) / chain.num_states**0.5)
+    net = forward[failing] + np.log(-np.expm1(backward[failing] - forward[failing]))
+    worst = failing[np.argsort(-net, kind="stable")[: arguments.count("most", most)]]
+    pairs = (chain._labels.listed(ends[worst]) for ends in (origin, destination))
+    return list(map(Imbalance, *pairs, np.exp(forward[worst]).tolist(), np.exp(backward[worst]).tolist()))
+
+
+def reverse(chain: AnyChain) -> AnyChain:
+    """The stationary chain run backwards: R(i, j) = π(j) P(j, i) / π(i). No state may be transient."""
+    closed, rows = chain._classes.closed, chain._rows
+
+    def error() -> Exception:
+        return ValueError(
+            f"State {chain.states[closed.argmin()]!r} is transient, so the chain has no time reversal."
+        )
+
+    factor = defined(closed.all(), error)
+    logs = class_masses(chain, exact_logs=True).log_mass
+    if not isinstance(rows, Sparse):
+        return _derived(chain, rows.T * _ratio(logs - logs[:, None]) * factor)
+    back = rows.T.entries
+    back = with_data(back, back.data * _ratio(logs[back.indices] - logs[sources(back)]))
+    if rows.leave is None:
+        return _derived(chain, back)
+    outflow = np.exp(logs) * rows.leave
+    flipped = Sparse(back, rows.land * _ratio(np.log(outflow.sum()) - logs), outflow / outflow.sum())
+    return chain._of(flipped, chain._labels, chain._rounding)
+
+
+def lazy(chain: AnyChain, stay: float = 0.5) -> AnyChain:
+    """The chain that first stays put with chance `stay`, and otherwise takes a step of this one."""
+    stay, rows, size = arguments.fraction("stay", stay), chain._rows, chain.num_states
+    if isinstance(rows, Sparse) and not is_traced(stay):
+        entries = (1 - stay) * rows.entries + float(stay) * sp.eye_array(size)
+        leave = None if rows.leave is None else (1 - stay) * rows.leave
+        return chain._of(Sparse(entries, leave, rows.land), chain._labels, chain._rounding)
+    return _derived(chain, (1 - stay) * chain._dense("lazy", 3) + stay * np.eye(size, dtype=bool))
+
+
+def metropolis(
+    cls: type[AnyChain], weights: Any, proposal: Any, states: Any = None, *, log: bool = False
+) -> AnyChain:
+    """The Metropolis-Hastings chain whose stationary law is proportional to `weights`.
+
+    Args:
+        weights: A number for each state, as a vector or a mapping. A state of weight 0 is never entered.
+        proposal: A MarkovChain, or anything that makes one.
+        states: The labels, if `proposal` has none.
+        log: Whether `weights` are logs.
+    """
+    if not isinstance(proposal, Chain):
+        proposal = cls(proposal, states)
+    elif states is not None:
+        proposal = proposal.replace(states=states)
+    logs, factor = _log_weights(proposal._labels.values("weights", weights), log)
+    rows = proposal._dense("metropolis", 5) if is_traced(logs) else listed_rows(proposal)
+    if isinstance(rows, Sparse):
+        origin, destination, tried = sources(rows.entries), rows.entries.indices, rows.entries.data
+        accepted = _accepted(tried, rows[destination, origin], logs[origin], logs[destination])
+        staying = np.bincount(origin, tried - accepted, len(rows))
+        return _derived(proposal, with_data(rows.entries, accepted) + sp.diags_array(staying))
+    accepted = _accepted(rows, rows.T, logs[:, None], logs[None, :])
+    return _derived(proposal, (accepted + namespace(accepted).diag((rows - accepted).sum(1))) * factor)
+
+
+def potential(chain: Chain, rtol: float | None = None) -> tuple[Array, Array]:
+    """Log weights that put each class in detailed balance, and whether they do for each state's class.
+
+    They follow a spanning tree, so they need no linear solve and have no limit on their range.
+    """
+
+    def compute() -> tuple[Array, Array]:
+        label, parent, rows = chain._classes.label, chain._cycles.parent, listed_rows(chain)
+        if isinstance(chain._rows, Sparse) and not isinstance(rows, Sparse):
+            parent = Graph(rows > 0).cycles().parent  # A tree that avoids the hub.
+        if not isinstance(rows, Sparse):
+            return _dense_potential(constant(rows), label, parent, _tolerance(chain, rtol))
+        logs, origin, destination = _tree_logs(rows, parent), sources(rows.entries), rows.entries.indices
+        flows = rows.entries.data, rows[destination, origin]
+        failing = _unbalanced(*flows, logs[origin], logs[destination], _tolerance(chain, rtol))
+        failing &= label[origin] == label[destination]
+        return logs, ~np.isin(label, label[origin[failing]])
+
+    return chain._once(("potential", rtol), compute)
+
+
+@numerical()
+def _dense_potential(matrix: Array, label: Array, parent: Array, rtol: float) -> tuple[Array, Array]:
+    xp, logs, same = namespace(matrix), _tree_logs(matrix, parent), label[:, None] == label
+    if xp is np and same.all() and _unbalanced(matrix[-1], matrix[:, -1], logs[-1], logs, rtol).any():
+        return logs, np.zeros(len(logs), bool)  # One row usually settles it.
+    failing = (same & _unbalanced(matrix, matrix.T, logs[:, None], logs[None, :], rtol)).any(1)
+    return logs, ~(same & failing).any(1)
+
+
+def _tree_logs(rows: Any, parent: Array) -> Array:
+    xp, child = namespace(rows), np.arange(len(parent))
+    down, up = rows[parent, child], rows[child, parent]
+    both = (up > 0) & (down > 0)
+    return along_tree(parent, xp.log(xp.where(both, down, 1)) - xp.log(xp.where(both, up, 1)))
+
+
+def _unbalanced(forward: Array, backward: Array, here: Array, there: Array, rtol: float) -> Array:
+    """Whether the flow forward is the larger by more than `rtol`, and the rounding of the log weights."""
+    allowed = rtol + 16 * np.finfo(here.dtype).eps * abs(here)
+    with np.errstate(all="ignore"):
+        returned = backward * _ratio(there - here)
+    return forward - returned > allowed * forward
+
+
+@numerical()
+def _accepted(tried: Array, returned: Array, here: Array, there: Array) -> Array:
+    xp = namespace(tried, here)
+    dead = here == -np.inf
+    return xp.minimum(tried, xp.where(dead, 2, returned * _ratio(there - xp.where(dead, 0, here))))
+
+
+def _log_weights(weights: Array, are_logs: bool) -> tuple[Array, Array]:
+    known, least = constant(weights), -np.inf if are_logs else 0
+    sound = ((known >= least) & (known < np.inf)).all() & (known > least).any()
+    factor = defined(sound, lambda: ValueError("weights must be finite, not negative, and not all zero."))
+    return weights if are_logs else log(weights), factor
+
+
+def _ratio(log_ratio: Array) -> Array:
+    """exp, kept finite: it only gets that large where the entry that it multiplies is 0."""
+    xp = namespace(log_ratio)
+    return xp.exp(xp.minimum(log_ratio, np.log(np.finfo(log_ratio.dtype).max).item() - 1))
+
+
+def _tolerance(chain: Chain, rtol: float | None) -> float:
+    return max(1e-10, 100 * chain._rounding) if rtol is None else float(arguments.fraction("rtol", rtol))
+
+
+def listed_rows(chain: Chain) -> Any:
+    """The rows, in a form that lists every possible transition."""
+    rows = chain._rows
+    return (
+        chain._dense("Detailed balance with teleports") if getattr(rows, "leave", None) is not None else rows
+    )
+
+
+def _derived(chain: AnyChain, matrix: Any) -> AnyChain:
+    """A chain on the same states, whose rows are off by rounding alone."""
+    matrix, labels, rounding = stochastic.square("matrix", matrix, chain._labels)
+    return chain._of(stochastic.scaled(matrix, matrix.sum(1)), labels, max(rounding, chain._rounding))

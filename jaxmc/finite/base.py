@@ -1,0 +1,162 @@
+"""What a finite chain holds, and the views of it that every analysis starts from."""
+
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import field
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from scipy.sparse.linalg import LinearOperator
+
+from jaxmc.core.arguments import is_traced
+from jaxmc.core.kernel import Kernel
+from jaxmc.core.module import Array, PyTree, static
+from jaxmc.finite import stochastic
+from jaxmc.finite.backend import constant, defined, namespace
+from jaxmc.finite.graph import Classes, Cycles, Graph, ask
+from jaxmc.finite.labels import Labels
+from jaxmc.finite.sparse import Sparse, check_dense
+
+
+def remembered(method: Callable[[Any], Any]) -> property:
+    """A property that goes through `Chain._once`."""
+    return property(lambda chain: chain._once(method.__name__, lambda: method(chain)))
+
+
+class Chain(Kernel):
+    """The data of a `MarkovChain`."""
+
+    log_density: Callable[..., Any] = field(init=False)
+    args: tuple[Any, ...] = field(init=False, default=())
+    constraints: PyTree = field(init=False, default=None)
+    _stored: Any = None
+    _labels: Labels = static(default=None)
+    _rounding: float = static(default=0.0)
+
+    def __init__(self, matrix: Any, states: Iterable[Hashable] | None = None) -> None:
+        matrix, labels, rounding = stochastic.square("matrix", matrix, states)
+        self._adopt(stochastic.stochastic(matrix, labels), labels, rounding)
+
+    @classmethod
+    def _of(cls, rows: Any, labels: Labels, rounding: float) -> Self:
+        """A chain from rows that are known to be sound."""
+        chain = object.__new__(cls)
+        chain._adopt(rows, labels, rounding)
+        return chain
+
+    def _adopt(self, rows: Any, labels: Labels, rounding: float) -> None:
+        if isinstance(rows, np.ndarray):
+            rows.flags.writeable = False
+        self._set(log_density=jnp.zeros_like, _stored=rows, _labels=labels, _rounding=rounding)
+
+    def replace(self, **changes: Any) -> Self:
+        """A copy with a new `matrix` or new `states`."""
+        if unknown := set(changes) - {"matrix", "states"}:
+            raise TypeError(
+                f"A MarkovChain has a matrix and states, and no {', '.join(sorted(unknown))}. "
+                "To draw from it, use its simulate method or jaxmc.run."
+            )
+        labels = Labels(changes["states"]) if "states" in changes else self._labels
+        if "matrix" in changes:
+            return type(self)(changes["matrix"], labels)  # type: ignore[arg-type]
+        if len(labels) != len(self._labels):
+            raise ValueError(f"states has {len(labels)} labels, but the chain has {self.num_states} states.")
+        return self._of(self._stored, labels, self._rounding)
+
+    @property
+    def matrix(self) -> Any:
+        """The transition matrix: an array, a SciPy CSR array, or a LinearOperator if it also teleports."""
+        rows = self._stored
+        if not isinstance(rows, Sparse):
+            return rows
+        if rows.leave is None:
+            return rows.entries.copy()
+        return LinearOperator(rows.shape, rows.__matmul__, rows.T.__matmul__, dtype=float)
+
+    @property
+    def states(self) -> Sequence[Any]:
+        """The labels, in the order of the rows."""
+        return self._labels.names
+
+    @property
+    def num_states(self) -> int:
+        return len(self._labels)
+
+    def index(self, states: Any) -> Array:
+        """The index of a state, or the indices of a list of states."""
+        return self._labels.index(states)
+
+    def label(self, indices: Any) -> Any:
+        """The labels of an array of indices, such as the paths from `simulate`."""
+        return self._labels.of(indices)
+
+    def _once(self, name: Hashable, compute: Callable[[], Any]) -> Any:
+        """`compute()`, which is kept unless it is traced: a tracer must not outlive its scope."""
+        memory = vars(self).setdefault("_memory", {})
+        if name in memory:
+            return memory[name]
+        value = compute()
+        if not is_traced(value):
+            memory[name] = value
+        return value
+
+    @remembered
+    def _rows(self) -> Any:
+        """A float64 array, a `Sparse`, or a tracer."""
+        rows = self._stored
+        if len(rows.shape) != 2:
+            raise ValueError(
+                f"This is a batch of {rows.shape[0]:,} chains. "
+                "Map over it: jax.vmap(lambda chain: ...)(chains)."
+            )
+        if isinstance(rows, jax.Array) and not is_traced(rows):
+            return stochastic.stochastic(*stochastic.square("matrix", rows, self._labels)[:2])
+        return rows
+
+    @remembered
+    def _graph(self) -> Graph | Array:
+        """The possible transitions, or under jit and vmap their traced pattern."""
+        if isinstance(self._rows, Sparse):
+            return Graph(self._rows)
+        pattern = constant(self._rows) > 0
+        return pattern if is_traced(pattern) else Graph(pattern)
+
+    @remembered
+    def _classes(self) -> Classes:
+        return ask(Graph.classes, self._graph)
+
+    @remembered
+    def _cycles(self) -> Cycles:
+        return ask(Graph.cycles, self._graph)
+
+    def _known_classes(self, what: str, remedy: str = "") -> Classes:
+        """The classes, for a result whose shape depends on them."""
+        if is_traced(self._graph):
+            raise TypeError(
+                f"The shape of {what} depends on which entries are zero, so it cannot be used under "
+                f"jit or vmap. {remedy}".strip()
+            )
+        return self._classes
+
+    def _dense(self, purpose: str, copies: int = 8) -> Array:
+        """The matrix as an array, if there is room for the `copies` that `purpose` holds at once."""
+        rows = self._rows
+        if isinstance(rows, Sparse):
+            return rows.dense(purpose, copies)
+        if not is_traced(rows):
+            check_dense(purpose, len(rows), copies)
+        return rows
+
+    def _answer(self, value: Array, factor: Array = 1.0) -> Array:
+        """`value` times a factor from `defined`, and NaN if a traced matrix was not stochastic."""
+        if is_traced(self._rows):
+            factor = factor * defined(constant(self._rows[0, 0]) >= 0, ValueError)
+        with np.errstate(invalid="ignore"):
+            return namespace(value).asarray(value)[()] * factor
+
+    def _holds(self, fact: Array) -> Any:
+        """A truth value, which is False if a traced matrix was not stochastic."""
+        if is_traced(self._rows):
+            fact = fact & (constant(self._rows[0, 0]) >= 0)
+        return fact if is_traced(fact) else bool(fact)

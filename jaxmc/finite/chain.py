@@ -1,0 +1,107 @@
+"""`MarkovChain`: a table of contents. Each method is a function in the file of its topic."""
+
+from collections.abc import Hashable, Iterable
+from typing import Any, ClassVar
+
+from jaxmc.finite import (
+    balance,
+    cuts,
+    equilibrium,
+    evolution,
+    fitting,
+    passage,
+    sources,
+    spectrum,
+    structure,
+    walk,
+)
+from jaxmc.finite.base import Chain
+from jaxmc.finite.sparse import Sparse
+
+
+class MarkovChain(Chain):
+    """A Markov chain on finitely many states. It is a frozen pytree, and a kernel for `run`.
+
+    Outside a JAX transformation, results are NumPy float64 whatever JAX's settings, and an undefined one
+    is an error. Under jit or vmap they have the precision of the traced matrix, and an undefined one is NaN.
+
+    Args:
+        matrix: Row i holds the chances of moving from state i: an array, nested lists, a pandas table, or a
+            SciPy sparse matrix, which stays sparse. Rounding in the rows' sums is removed.
+        states: Labels, which then name states everywhere. By default a table's index, or 0, 1, 2, ...
+    """
+
+    def __init__(self, matrix: Any, states: Iterable[Hashable] | None = None) -> None:
+        super().__init__(matrix, states)
+
+    def __repr__(self) -> str:
+        shown = ", ".join(map(repr, self.states[:6])) + ", ..." * (self.num_states > 6)
+        kind = "sparse, " * isinstance(self._stored, Sparse)
+        return f"<MarkovChain: {kind}{self.num_states:,} states: {shown}>"
+
+    from_weights: ClassVar[Any] = classmethod(sources.from_weights)
+    from_graph: ClassVar[Any] = classmethod(sources.from_graph)
+    metropolis: ClassVar[Any] = classmethod(balance.metropolis)
+    fit: ClassVar[Any] = classmethod(fitting.fit)
+    posterior: ClassVar[Any] = classmethod(fitting.posterior)
+
+    communicating_classes = structure.communicating_classes
+    closed_classes = structure.closed_classes
+    transient_classes = structure.transient_classes
+    transient_states = structure.transient_states
+    absorbing_states = structure.absorbing_states
+    period = structure.period
+    is_irreducible = structure.is_irreducible
+    is_aperiodic = structure.is_aperiodic
+    is_ergodic = structure.is_ergodic
+
+    is_reversible = balance.is_reversible
+    balance_failures = balance.balance_failures
+    reverse = balance.reverse
+    lazy = balance.lazy
+
+    stationary = equilibrium.stationary
+    stationary_all = equilibrium.stationary_all
+    entropy_rate = equilibrium.entropy_rate
+    asymptotic_variance = equilibrium.asymptotic_variance
+
+    power = evolution.power
+    distribution = evolution.distribution
+    log_likelihood = evolution.log_likelihood
+    distance = evolution.distance
+    distance_curve = evolution.distance_curve
+    mixing_time = evolution.mixing_time
+
+    eigenvalues = spectrum.eigenvalues
+    eigenvectors = spectrum.eigenvectors
+    perron_frobenius = spectrum.perron_frobenius
+    spectral_radius = spectrum.spectral_radius
+    gershgorin = spectrum.gershgorin
+    spectral_gap = spectrum.spectral_gap
+    relaxation_time = spectrum.relaxation_time
+    implied_timescales = spectrum.implied_timescales
+    mixing_time_bounds = spectrum.mixing_time_bounds
+
+    conductance = cuts.conductance
+    bottleneck = cuts.bottleneck
+    cheeger_bounds = cuts.cheeger_bounds
+
+    hitting_probability = passage.hitting_probability
+    hitting_time = passage.hitting_time
+    committor = passage.committor
+    return_time = passage.return_time
+    mean_first_passage = passage.mean_first_passage
+    kemeny = passage.kemeny
+    fundamental_matrix = passage.fundamental_matrix
+    expected_visits = passage.expected_visits
+    absorption_probabilities = passage.absorption_probabilities
+    absorption_time = passage.absorption_time
+
+    simulate = walk.simulate
+    prepare = walk.prepare
+    init = walk.init
+    evaluate = walk.evaluate
+    step = walk.step
+
+    to_edges = sources.to_edges
+    to_graph = sources.to_graph

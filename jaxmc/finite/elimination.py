@@ -1,0 +1,160 @@
+"""Gaussian elimination with no subtraction (Grassmann, Taksar and Heyman), on dense matrices.
+
+The system is M x = b, where M = diag(exits + rates.sum(1)) - rates and no rate or exit is negative. Each
+pivot is recomputed as a sum of what leaves its row, so every number keeps its relative accuracy.
+"""
+
+from typing import Any
+
+import jax
+import jax.scipy.linalg
+import numpy as np
+from scipy.linalg import blas, lapack
+
+from jaxmc.core.arguments import is_traced
+from jaxmc.core.module import Array
+from jaxmc.finite.backend import checked, constant, divide, log, namespace, put, repeat, when
+
+LEAF = 32
+"""Blocks up to this size are eliminated one state at a time, and larger ones by matrix products."""
+
+MOST_TRACED_LEAVES = 8
+"""Each leaf is a loop to compile."""
+
+PIVOT_ERROR = 1e-14
+"""The mean relative error of LAPACK's pivots, at most, for its faster factors to be kept."""
+
+WEAK_LINK = 1e-5
+"""A large matrix with many entries this far below the mean would probably fail that test, and skips it."""
+
+
+def stopped(matrix: Array, stop: Array, order: Array) -> Array:
+    """The factors of a chain that ends on reaching `stop`, with its states in `order`."""
+    xp = namespace(matrix, stop, order)
+    if is_traced(order) or (np.diff(order) != 1).any():
+        matrix, stop = xp.asarray(matrix)[order[:, None], order], xp.asarray(stop)[order]
+    return factor(matrix, xp.where(stop, 1, _product(matrix, stop.astype(matrix.dtype))), ~stop)
+
+
+def factor(rates: Array, exits: Array, free: Array = None, leaf: int = 0) -> Array:
+    """M = L U, in one matrix: L holds the diagonal, and U has ones there.
+
+    The diagonal of `rates` is ignored, as are the rows and columns that are not `free`. A state that cannot
+    reach an exit ends in a pivot of 0.
+    """
+    xp, size = namespace(rates, exits), len(rates)
+    if xp is np and (packed := _by_lapack(rates, exits, free)) is not None:
+        return packed
+    if free is not None:
+        rates = xp.where(free[:, None] & free, rates, 0)
+    leaf = leaf or (LEAF if xp is np else max(LEAF, -(-size // MOST_TRACED_LEAVES)))
+    if size <= leaf:
+        return _state_by_state(rates, exits)
+    half = size // 2
+    first = factor(rates[:half, :half], exits[:half] + rates[:half, half:].sum(1), leaf=leaf)
+    onward = triangular(first, xp.column_stack([rates[:half, half:], exits[:half]]), lower=True)
+    inward = triangular(first, rates[half:, :half].T, lower=False, transpose=True).T
+    through = _product(inward, onward)
+    second = factor(rates[half:, half:] + through[:, :-1], exits[half:] + through[:, -1], leaf=leaf)
+    return xp.block([[first, -onward[:, :-1]], [-inward, second]])
+
+
+def triangular(packed: Array, right: Array, lower: bool, transpose: bool = False) -> Array:
+    """Solve with L or U, or with its transpose. A pivot of 0 counts as 1."""
+    xp, pivots = namespace(packed, right), packed.diagonal()
+    if lower and (xp is not np or not pivots.all()):
+        packed = packed + xp.diag(pivots == 0)
+    if xp is np:
+        flags = {"lower": not lower, "trans_a": not transpose, "diag": not lower}
+        return blas.dtrsm(1.0, packed.T, right.reshape(len(right), -1), **flags).reshape(right.shape)
+    return jax.scipy.linalg.solve_triangular(packed, right, int(transpose), lower, unit_diagonal=not lower)
+
+
+def solve(packed: Array, right: Array) -> Array:
+    """M⁻¹ right, where the result is known to be in range."""
+    return triangular(packed, triangular(packed, right, lower=True), lower=False)
+
+
+def accumulate(packed: Array, costs: Array) -> Array:
+    """M⁻¹ costs, for a vector that is not negative. An infinity spreads only to states that can reach it."""
+    xp = namespace(packed, costs)
+
+    def quick(packed: Array, costs: Array) -> tuple[Array, Array]:
+        totals = solve(packed, costs)
+        return totals, xp.isfinite(totals).all() & packed.diagonal().all()
+
+    def careful(packed: Array, costs: Array) -> Array:
+        upper = (xp.triu(packed, 1) + xp.eye(len(packed), dtype=packed.dtype))[::-1, ::-1]
+        logs = log_substitute(upper, log_substitute(packed, log(costs))[::-1])[::-1]
+        huge = logs >= np.log(np.finfo(logs.dtype).max) - 1
+        return xp.where(huge, np.inf, xp.exp(xp.where(huge, 0, logs)))
+
+    return checked(quick, careful, packed, costs)
+
+
+def average(weights: Array, values: Array) -> Array:
+    """weights @ values, where a weight of 0 on an infinity counts as 0."""
+    xp, infinite = namespace(weights, values), values == np.inf
+
+    def guarded() -> Array:
+        reached = constant(weights) @ infinite.astype(weights.dtype) > 0
+        return xp.where(reached, np.inf, weights @ xp.where(infinite, 0, values))
+
+    return when(infinite.any(), guarded, lambda: _product(weights, values))
+
+
+def log_substitute(lower: Array, log_right: Array) -> Array:
+    """The log of the solution of a lower triangular system, so that it can span any range."""
+    xp = namespace(lower, log_right)
+    index, largest = xp.arange(len(lower)), np.log(np.finfo(lower.dtype).max) - 1
+
+    def step(k: Any, logs: Array) -> Array:
+        weights = xp.where(index < k, -lower[k], index == k)
+        top = xp.where(weights > 0, log(constant(weights)) + constant(logs), -np.inf).max()
+        usable = xp.isfinite(top) & (lower[k, k] > 0)
+        exponents = xp.minimum(xp.where(usable & (logs < np.inf), logs - top, 0), largest)
+        total = xp.where(usable, weights @ xp.exp(exponents), 1)
+        value = top + xp.log(total) - xp.log(xp.where(usable, lower[k, k], 1))
+        return put(logs, k, xp.where(usable | (top == -np.inf), value, np.inf))
+
+    return repeat(len(lower), step, log_right + 0 * lower[0])
+
+
+def _state_by_state(rates: Array, exits: Array) -> Array:
+    xp, size = namespace(rates, exits), len(rates)
+    columns, rows = xp.arange(size + 1), xp.arange(size)
+
+    def step(k: Any, table: Array) -> Array:
+        row = xp.where(columns > k, table[k], 0)
+        pivot = row.sum()
+        row = divide(row, xp.where(pivot > 0, pivot, 1))
+        done = xp.where(columns == k, -pivot, xp.where(columns > k, row, table[k]))
+        return put(table + xp.where(rows > k, table[:, k], 0)[:, None] * row, k, done)
+
+    return -repeat(size, step, xp.column_stack([rates, exits]))[:, :-1]
+
+
+def _by_lapack(rates: np.ndarray, exits: np.ndarray, free: np.ndarray | None) -> np.ndarray | None:
+    """Ordinary LU factors, if no pivot lost digits. Then each row of U balances what leaves it."""
+    size, sample = len(rates), rates[:: len(rates) // 8 + 1]
+    if size > 8 * LEAF and ((sample > 0) & (sample < WEAK_LINK * sample.mean())).mean() > 0.1:
+        return None
+    matrix = np.negative(rates, order="C")
+    if free is not None:
+        matrix[~free], matrix[:, ~free] = 0, 0
+    matrix.flat[:: size + 1] = 0
+    matrix.flat[:: size + 1] = exits - matrix.sum(1)
+    factors, swaps, singular = lapack.dgetrf(matrix.T, overwrite_a=True)
+    if singular or (swaps != np.arange(size)).any() or not (factors.diagonal() > 0).all():
+        return None
+    imbalance = blas.dtrmv(factors, np.ones(size), lower=1, trans=1, diag=1) - blas.dtrsv(
+        factors, exits, trans=1
+    )
+    return factors.T if abs(imbalance).sum() <= PIVOT_ERROR * size else None
+
+
+def _product(left: Array, right: Array) -> Array:
+    if is_traced((left, right)):
+        return left @ right
+    # SciPy's BLAS, like the solves: NumPy has its own, and their idle threads would spin against each other.
+    return blas.dgemm(1.0, right.reshape(len(right), -1).T, left.T).T.reshape(len(left), *right.shape[1:])

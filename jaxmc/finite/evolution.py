@@ -1,0 +1,236 @@
+"""Where a chain is after some steps, and how fast it forgets its start."""
+
+import math
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxmc.core import arguments
+from jaxmc.core.arguments import is_traced
+from jaxmc.core.memory import check_fits
+from jaxmc.core.module import Array
+from jaxmc.finite import stochastic
+from jaxmc.finite.backend import constant, defined, log, namespace, numerical, put, repeat, when, while_any
+from jaxmc.finite.base import Chain
+from jaxmc.finite.equilibrium import stationary
+from jaxmc.finite.labels import Labels
+from jaxmc.finite.sequences import as_sequences
+from jaxmc.finite.sparse import Sparse
+from jaxmc.finite.structure import num_unit_eigenvalues
+
+MOST_WORK = 1e13
+"""The most multiplications that stepping a distribution may take: several hours."""
+
+CALL = 20_000
+"""The multiplications that take as long as one call of NumPy."""
+
+LEAST_EPS = 1e-12
+"""Distances are known to about 1e-16."""
+
+
+def total_variation(first: Any, second: Any) -> Array:
+    """Half the sum of the absolute differences between distributions on the last axis."""
+    xp = namespace(first, second)
+    first, second = xp.asarray(first, float), xp.asarray(second, float)
+    if not first.ndim or first.shape[-1:] != second.shape[-1:]:
+        raise ValueError(
+            f"The distributions must be equally long, but have shapes {first.shape} and {second.shape}."
+        )
+    labels = Labels(range(first.shape[-1]))
+    return _distance(*(stochastic.probabilities("Each distribution", p, labels) for p in (first, second)))
+
+
+def power(chain: Chain, num_steps: int) -> Array:
+    """The dense matrix of transitions over `num_steps` steps."""
+    digits, factor = _binary(num_steps)
+    return chain._answer(_power(chain._dense("power", 4), digits), factor)
+
+
+def distribution(chain: Chain, start: Any, num_steps: int) -> Array:
+    """The distribution after `num_steps` steps from `start`: a state, or a vector or mapping of chances."""
+    law = stochastic.distribution("start", start, chain._labels)
+    rows, times = _stride(chain, law, num_steps, 1)
+    return chain._answer(_advance(rows, law, times=times))
+
+
+def log_likelihood(chain: Chain, paths: Any, *, start: Any = None) -> Array:
+    """The log probability of a path of states, or the sum for a list of paths.
+
+    It is conditional on each first state, unless `start` gives their distribution.
+    """
+    if is_traced(paths) or getattr(paths, "ndim", 1) == 2:
+        indices = [namespace(paths).atleast_2d(chain.index(paths))]
+    else:
+        indices = [
+            np.atleast_2d(chain.index(path)) for path in as_sequences(paths, chain._labels) if len(path)
+        ]
+    xp = namespace(chain._rows, indices)
+    first, origin, destination = (
+        namespace(indices).concatenate([block[:, part].ravel() for block in indices])
+        for part in (slice(1), slice(-1), slice(1, None))
+    )
+    rows = xp.asarray(chain._dense("A traced path", 2)) if xp is not np else chain._rows
+    total = log(rows[origin, destination]).sum()
+    if start is not None:
+        law = stochastic.distribution("start", start, chain._labels)
+        total += log(namespace(law, first).asarray(law)[first]).sum()
+    return chain._answer(total, defined((first >= 0).all() & (destination >= 0).all(), ValueError))
+
+
+def distance(chain: Chain, num_steps: int, start: Any = None) -> Array:
+    """The total variation from the stationary law after `num_steps` steps, from `start` or the worst."""
+    laws = power(chain, num_steps) if start is None else distribution(chain, start, num_steps)
+    return _distance(laws, stationary(chain)).max()
+
+
+def distance_curve(chain: Chain, num_steps: int, start: Any = None, *, thin: int = 1) -> Array:
+    """`distance` after 0, thin, 2 thin, ... steps, up to `num_steps`."""
+    thin = arguments.count("thin", _whole(thin))
+    count = _whole(num_steps) // thin
+    check_fits("distance_curve", 8 * count, "Keep fewer points with thin=.")
+    if start is None:
+        rows, times, laws = power(chain, thin), 1, np.eye(chain.num_states)
+    else:
+        laws = stochastic.distribution("start", start, chain._labels)
+        rows, times = _stride(chain, laws, thin, count)
+    return _curve(rows, laws, stationary(chain), times=times, count=count)
+
+
+def mixing_time(chain: Chain, eps: float = 0.25, start: Any = None) -> Any:
+    """The least number of steps after which `distance` is at most `eps`, in O(log t) matrix products.
+
+    It is inf for a chain that is periodic or has several closed classes.
+    """
+    eps = arguments.fraction("eps", eps)
+    factor = defined(eps >= LEAST_EPS, lambda: ValueError(f"eps must be at least {LEAST_EPS}, but is {eps}."))
+    laws = None if start is None else stochastic.distribution("start", start, chain._labels)[None]
+    mixes = num_unit_eigenvalues(chain) == 1
+    if not is_traced(mixes) and not mixes:
+        return chain._answer(math.inf) if is_traced(chain._rows) else math.inf
+    matrix, law = chain._dense("mixing_time", 58), stationary(chain)
+    eps = namespace(mixes, eps).where(mixes, eps, 2)
+    found = _mixing_time(*(None if value is None else constant(value) for value in (matrix, law, laws, eps)))
+    if is_traced(found):
+        return chain._answer(jnp.where(mixes, found, jnp.inf), factor)
+    return int(found) if math.isfinite(found) else math.inf
+
+
+def compose(first: Array, second: Array) -> Array:
+    """One after the other. Rows are rescaled, since squaring would double their rounding error each time."""
+    product = first @ second
+    return product / product.sum(-1, keepdims=True)
+
+
+def _binary(num_steps: Any) -> tuple[Array, Array]:
+    """Its binary digits, lowest first, and a factor from `defined`."""
+    if not is_traced(num_steps):
+        steps = _whole(num_steps)
+        return np.array([steps >> bit & 1 for bit in range(max(steps.bit_length(), 1))], bool), 1.0
+    if not jnp.issubdtype(num_steps.dtype, jnp.integer):
+        raise TypeError(f"num_steps must be an integer, but has dtype {num_steps.dtype}.")
+    bits = jnp.arange(jnp.iinfo(num_steps.dtype).bits, dtype=num_steps.dtype)
+    return num_steps >> bits & 1 == 1, defined(num_steps >= 0, ValueError)
+
+
+def _whole(num_steps: Any) -> int:
+    """Slow chains take so many steps that users write them as floats, such as 1e12."""
+    value = np.asarray(num_steps).tolist()
+    return arguments.count(
+        "num_steps", int(value) if isinstance(value, float) and value.is_integer() else value, 0
+    )
+
+
+@numerical()
+def _power(matrix: Array, digits: Array) -> Array:
+    xp = namespace(matrix, digits)
+
+    def step(bit: Any, pair: tuple[Array, Array]) -> tuple[Array, Array]:
+        total, square = pair
+        more = (digits & (xp.arange(len(digits)) > bit)).any()
+        return (
+            when(digits[bit], lambda: xp.where(digits[bit], compose(total, square), total), lambda: total),
+            when(more, lambda: compose(square, square), lambda: square),
+        )
+
+    return repeat(len(digits), step, (xp.eye(len(matrix), dtype=matrix.dtype), matrix))[0]
+
+
+def _stride(chain: Chain, law: Array, num_steps: Any, count: int) -> tuple[Any, int]:
+    """The cheaper way to take `num_steps` steps, `count` times: a matrix, and how often to apply it."""
+    if is_traced(num_steps):
+        return power(chain, num_steps), 1
+    rows, size, steps = chain._rows, chain.num_states, _whole(num_steps)
+    entries = 4 * rows.entries.nnz if isinstance(rows, Sparse) else size**2
+    stepping, squaring = steps * count * (entries + CALL), steps.bit_length() * (size**3 / 8 + 3 * CALL)
+    if squaring < min(stepping, MOST_WORK):
+        return power(chain, steps), 1
+    if stepping > MOST_WORK:
+        raise ValueError(
+            f"{steps * count:,} steps of a chain of {size:,} states would take hours. "
+            "For the limit, use stationary."
+        )
+    return chain._dense("A traced start", 2) if is_traced(law) else rows, steps
+
+
+@numerical("times")
+def _advance(rows: Any, laws: Array, times: int) -> Array:
+    laws = laws.astype(namespace(rows, laws).result_type(laws, getattr(rows, "dtype", float)))
+    laws = repeat(times, lambda _, laws: laws @ rows, laws)
+    return laws / laws.sum(-1, keepdims=True)
+
+
+@numerical("times", "count")
+def _curve(rows: Any, laws: Array, law: Array, times: int, count: int) -> Array:
+    xp = namespace(rows, laws, law)
+
+    def step(index: Any, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        laws = _advance(rows, carry[0], times=times)
+        return laws, put(carry[1], index + 1, _distance(laws, law).max())
+
+    laws = _advance(rows, laws, times=0)
+    return repeat(count, step, (laws, xp.full(count + 1, _distance(laws, law).max())))[1]
+
+
+def _distance(first: Array, second: Array) -> Array:
+    return abs(first - second).sum(-1) / 2
+
+
+@numerical()
+def _mixing_time(matrix: Array, law: Array, starts: Array, eps: Array) -> Array:
+    """Square until the chain has mixed, then find the binary digits of the time from the highest down."""
+    xp, limits = namespace(matrix, law, starts, eps), np.finfo(matrix.dtype)
+    depth = limits.nmant + 1  # Lower digits would not fit in the answer.
+    laws = xp.eye(len(law), dtype=matrix.dtype) if starts is None else starts.astype(matrix.dtype)
+
+    def far(laws: Array) -> Array:
+        return _distance(laws, law).max() > eps + 4 * limits.eps  # An exact tie counts as mixed.
+
+    def unfinished(carry: Any) -> Array:
+        level, square, _ = carry
+        return (level < limits.maxexp) & far(square if starts is None else starts @ square)
+
+    def climb(carry: Any) -> Any:
+        (level, square, kept), go = carry, unfinished(carry)
+        kept = put(kept, xp.where(go, level % depth, depth), square)
+        return level + go, xp.where(go, compose(square, square), square), kept
+
+    top, _, kept = while_any(
+        unfinished, climb, (0, matrix, xp.empty((depth + 1, *matrix.shape), matrix.dtype))
+    )
+
+    def descend(carry: Any) -> Any:
+        level, time, laws = carry
+        later = compose(laws, kept[level % depth])
+        go = within(carry) & far(later)
+        return (
+            level - 1,
+            time + xp.where(go, xp.ldexp(xp.ones_like(time), level), 0),
+            xp.where(go, later, laws),
+        )
+
+    def within(carry: Any) -> Array:
+        return (carry[0] >= 0) & (carry[0] >= top - depth)
+
+    time = while_any(within, descend, (top - 1, xp.zeros((), matrix.dtype), laws))[1]
+    return xp.where(top == limits.maxexp, np.inf, time + far(laws) + 0 * laws.sum())

@@ -1,0 +1,186 @@
+"""State labels, and the ways in which users name states, sets of states and distributions."""
+
+import functools
+import numbers
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxmc.core.arguments import is_traced
+from jaxmc.core.module import Array
+from jaxmc.finite.backend import namespace
+
+
+class Labels:
+    """The names of a chain's states.
+
+    A state is named by its label. If no label is a number, its index will do as well.
+    """
+
+    def __init__(self, states: Any) -> None:
+        if isinstance(states, set | frozenset):
+            raise TypeError("states must be in the order of the rows, but is a set. Pass a list.")
+        states = states.names if isinstance(states, Labels) else states
+        names = states if isinstance(states, range) else tuple(_plain(states))
+        counting = range(len(names))
+        plain = names == counting or all(type(name) is int and name == k for k, name in enumerate(names))
+        self.names: Sequence[Any] = counting if plain else tuple(names)
+        if self.names is not counting and len(self._indices) < len(names):
+            twice = next(name for index, name in enumerate(names) if self._indices[name] != index)
+            raise ValueError(f"states must be distinct, but {twice!r} appears more than once.")
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Labels) and self.names == other.names
+
+    def __hash__(self) -> int:
+        return len(self.names)
+
+    def index(self, states: Any) -> Array:
+        """The index of a state, or the indices of several. Under a trace, an unknown state gives -1."""
+        if is_traced(states):
+            states = jnp.asarray(states)
+            if self._numeric and not isinstance(self.names, range):
+                match = states[..., None] == jnp.asarray(self.names)
+                return jnp.where(match.any(-1), match.argmax(-1), -1)
+            return jnp.where((states >= 0) & (states < len(self)) & (states % 1 == 0), states, -1).astype(int)
+        if isinstance(states, jax.Array | np.ndarray | np.generic):
+            states = np.asarray(states)
+            if states.dtype.kind in "iu" and (isinstance(self.names, range) or not self._numeric):
+                outside = states[(states < 0) | (states >= len(self))]
+                if outside.size:
+                    raise self._unknown(outside[0].item())
+                return states[()]
+            states = states.tolist()
+        if (index := self._find(states)) is not None:
+            return index
+        if isinstance(states, str | bytes) or not isinstance(states, Iterable):
+            raise self._unknown(states)
+        if isinstance(states, tuple) and isinstance(self.names[0], tuple) and self._find(states[0]) is None:
+            raise self._unknown(states)
+        return np.array([self.index(state) for state in states], int)
+
+    def is_one(self, value: Any) -> bool:
+        """Whether `value` stands for one state, and not for several or for a distribution."""
+        if hasattr(value, "ndim"):
+            return value.ndim == 0
+        return isinstance(value, str) or not isinstance(value, Iterable) or self._find(value) is not None
+
+    def mask(self, name: str, states: Any) -> Array:
+        """Which states are among `states`. Under a trace, none is if one of them is unknown."""
+        if getattr(states, "dtype", None) == np.bool_ and np.ndim(states) == 1:
+            return self.values(name, states) != 0
+        if isinstance(states, list) and len(states) == len(self) > 2 and {type(s) for s in states} == {bool}:
+            return np.array(states)
+        indices = self.index(states)
+        if is_traced(indices):
+            return jnp.zeros(len(self), bool).at[indices].set((indices >= 0).all())
+        return np.bincount(np.ravel(indices), minlength=len(self)) > 0
+
+    def values(self, name: str, values: Any, missing: float | None = None) -> Array:
+        """One number for each state, from a sequence in their order or a mapping from their labels."""
+        if isinstance(values, Mapping) or hasattr(values, "reindex"):
+            given = {int(self.index(state)): value for state, value in values.items()}
+            if missing is None and len(given) < len(self):
+                absent = next(index for index in range(len(self)) if index not in given)
+                raise ValueError(f"{name} has no value for state {self.names[absent]!r}.")
+            values = [given.get(index, missing) for index in range(len(self))]
+        try:
+            values = namespace(values).asarray(values, float)
+        except ValueError as error:
+            raise ValueError(f"{name} must hold a number for each state, but is {values!r}.") from error
+        if values.shape != (len(self),):
+            raise ValueError(
+                f"{name} must hold a number for each of {len(self)} states, but has shape {values.shape}."
+            )
+        return values
+
+    def of(self, indices: Any) -> Any:
+        """The labels of `indices`, in an array of the same shape."""
+        return self._array[self.counting().index(np.asarray(indices))]
+
+    def counting(self) -> "Labels":
+        """The indices, as labels."""
+        return Labels(range(len(self)))
+
+    def listed(self, indices: Any) -> list[Any]:
+        """The labels of a vector of indices."""
+        return [self.names[index] for index in np.asarray(indices).tolist()]
+
+    def _find(self, state: Any) -> int | None:
+        state = state.item() if isinstance(state, np.generic) else state
+        if not isinstance(self.names, range) and _hashable(state) and state in self._indices:
+            return self._indices[state]
+        by_index = isinstance(self.names, range) or not self._numeric
+        if by_index and isinstance(state, int | float) and state % 1 == 0 and 0 <= int(state) < len(self):
+            return int(state)
+        return None
+
+    def _unknown(self, state: Any) -> ValueError:
+        shown = ", ".join(map(repr, self.names[:8])) + (f", ... ({len(self):,} in all)" * (len(self) > 8))
+        return ValueError(f"{state!r} is not a state of this chain. Its states are {shown}.")
+
+    @functools.cached_property
+    def _indices(self) -> dict[Any, int]:
+        return {name: index for index, name in enumerate(self.names)}
+
+    @functools.cached_property
+    def _numeric(self) -> bool:
+        return any(isinstance(name, numbers.Number) for name in self.names)
+
+    @functools.cached_property
+    def _array(self) -> np.ndarray:
+        if set(map(type, self.names)) in ({int}, {str}, {float}, {bool}):
+            return np.array(self.names)
+        return np.fromiter(self.names, object, len(self))
+
+
+def encode(values: Any, states: Iterable[Hashable] | None) -> tuple[np.ndarray, Labels]:
+    """Indices for a vector of labels. Unless `states` lists the labels, they are those seen, sorted."""
+    if isinstance(values, np.ndarray) and values.dtype.kind in "iu" and _are_small(values):
+        present = np.bincount(values) > 0
+        if states is None and present.all():
+            return values.astype(np.int32), Labels(range(len(present)))
+        seen, codes = np.flatnonzero(present).tolist(), (np.cumsum(present, dtype=np.int32) - 1)[values]
+    elif isinstance(values, np.ndarray) and values.dtype.kind in "biuf":
+        unique, inverse = np.unique(values, return_inverse=True)
+        seen, codes = unique.tolist(), inverse.astype(np.int32)
+    else:
+        values = _plain(values)
+        seen = list(dict.fromkeys(values))
+        if any(all(isinstance(name, kind) for name in seen) for kind in (str, numbers.Real)):
+            seen.sort()
+        index = {name: code for code, name in enumerate(seen)}
+        codes = np.fromiter(map(index.__getitem__, values), np.int32, len(values))
+    if any(name is None or (name == name) is not True for name in seen):
+        raise ValueError(
+            "A label is missing (None or NaN). Drop it, and split a sequence where it has a gap."
+        )
+    if states is None:
+        return codes, Labels(seen)
+    labels = Labels(states)
+    return labels.index(seen).astype(np.int32)[codes], labels
+
+
+def _are_small(integers: np.ndarray) -> bool:
+    return (
+        integers.dtype != np.uint64
+        and integers.min(initial=0) >= 0
+        and integers.max(initial=0) < 4 * integers.size
+    )
+
+
+def _plain(values: Any) -> list[Any]:
+    """As Python objects, so that labels print as they were typed."""
+    if hasattr(values, "tolist"):
+        values = values.tolist()
+    return [value.item() if isinstance(value, np.generic) else value for value in values]
+
+
+def _hashable(value: Any) -> bool:
+    return isinstance(value, Hashable) and (not isinstance(value, tuple) or all(map(_hashable, value)))

@@ -1,0 +1,164 @@
+"""Reading a user's matrix or distribution, and making its rows sum to one exactly."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+import scipy.sparse as sp
+
+from jaxmc.core.arguments import is_traced
+from jaxmc.core.module import Array
+from jaxmc.finite.backend import constant, defined, namespace, when
+from jaxmc.finite.labels import Labels
+from jaxmc.finite.sparse import Sparse, sources, with_data
+
+SUM_ERROR = 1e-5
+"""How far any row's sum may be from 1. It covers float32."""
+
+ROUNDINGS = 8
+"""An entry may be this many rounding errors below 0, as 1 - p - q can be."""
+
+TYPED_ERROR, MOST_TYPED_ERROR = 5e-4, 5e-3
+"""The same for a row typed with three to five decimals: for each entry, and for the row."""
+
+
+def square(name: str, matrix: Any, states: Any) -> tuple[Any, Labels, float]:
+    """A square array or CSR array with no negative entry, its labels, and the rounding error of its type."""
+    if hasattr(matrix, "columns") and hasattr(matrix, "reindex"):
+        matrix, states = _aligned(name, matrix, states)
+    if is_traced(matrix):
+        matrix = jnp.asarray(matrix)
+    elif not sp.issparse(matrix):
+        try:
+            matrix = np.asarray(matrix)
+            matrix = matrix.astype(float) if matrix.dtype == object else matrix
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"{name} must be a square table of numbers, in rows of equal length.") from error
+    if not any(jnp.issubdtype(matrix.dtype, kind) for kind in (jnp.floating, jnp.integer, jnp.bool_)):
+        raise TypeError(f"{name} must hold real numbers, but has dtype {matrix.dtype}.")
+    if matrix.ndim != 2 or matrix.shape[0] != matrix.shape[1] or not matrix.shape[0]:
+        hint = " For a batch of chains, use jax.vmap." if matrix.ndim > 2 else ""
+        raise ValueError(f"{name} must be square and not empty, but has shape {matrix.shape}.{hint}")
+    size = matrix.shape[0]
+    labels = states if isinstance(states, Labels) else Labels(range(size) if states is None else states)
+    if len(labels) != size:
+        raise ValueError(f"states has {len(labels)} labels, but {name} has {size} rows.")
+
+    rounding = float(jnp.finfo(matrix.dtype if jnp.issubdtype(matrix.dtype, jnp.floating) else float).eps)
+    if sp.issparse(matrix):
+        matrix = sp.csr_array(matrix, dtype=float, copy=True)
+        matrix.sum_duplicates()
+        rows, columns = sources(matrix), matrix.indices
+        data = not_negative(name, matrix.data, rounding, lambda k: labels.listed([rows[k], columns[k]]))
+        return with_data(matrix, data), labels, rounding
+    if is_traced(matrix):  # `scaled` checks the signs, in the same pass as its division.
+        return matrix.astype(jnp.result_type(matrix, 0.0, jnp.float32)), labels, rounding
+    matrix = matrix.astype(float, copy=False)
+    return not_negative(name, matrix, rounding, lambda k: labels.listed(divmod(k, size))), labels, rounding
+
+
+def stochastic(matrix: Any, labels: Labels) -> Any:
+    """A matrix from `square`, as a chain's rows. Under a trace it is all NaN if a row is wrong."""
+    totals = matrix.sum(1)
+    known, known_totals = (matrix, totals) if sp.issparse(matrix) else (constant(matrix), constant(totals))
+    sound = _sums_to_one(known, known_totals)
+    return scaled(
+        matrix,
+        totals * defined(sound.all(), lambda: ValueError(_diagnosis(known, known_totals, sound, labels))),
+    )
+
+
+def scaled(matrix: Any, totals: Array) -> Any:
+    """A chain's rows, from a matrix and its row sums."""
+    if sp.issparse(matrix):
+        return Sparse(with_data(matrix, matrix.data / totals[sources(matrix)]))
+    if not is_traced(matrix):
+        return matrix / totals[:, None]
+    known = constant(matrix)
+    sound = (known >= -ROUNDINGS * jnp.finfo(known.dtype).eps).all() & jnp.isfinite(totals).all()
+    return (matrix - jnp.minimum(known, 0)) / (totals * defined(sound, ValueError))[:, None]
+
+
+def distribution(name: str, value: Any, labels: Labels) -> Array:
+    """A probability vector, from a state, a vector, or a mapping from labels to probabilities."""
+    if labels.is_one(value):
+        value = labels.mask(name, value)
+    return probabilities(name, labels.values(name, value, missing=0.0), labels)
+
+
+def probabilities(name: str, vector: Array, labels: Labels) -> Array:
+    """Vectors on the last axis that sum to one but for rounding, made exact."""
+    rounding = float(np.finfo(np.float32).eps)
+    vector = not_negative(name, vector, rounding, lambda k: labels.listed([k % len(labels)]))
+    totals = vector.sum(-1, keepdims=True)
+    known = constant(totals).ravel()
+    sound = _sums_to_one(constant(vector).reshape(len(known), -1), known)
+
+    def error() -> Exception:
+        return ValueError(
+            f"{name} must hold probabilities that sum to 1, but sums to {known[sound.argmin()]:.10g}."
+        )
+
+    return vector / totals * defined(sound.all(), error)
+
+
+def not_negative(name: str, values: Array, rounding: float, place: Callable[[int], list[Any]]) -> Array:
+    """`values`, with 0 for those that are negative by rounding."""
+    known, least = constant(values), -ROUNDINGS * rounding
+    if is_traced(known):
+        return values - jnp.where(known < least, jnp.nan, jnp.minimum(known, 0))
+    lowest = known.min(initial=0)
+    if not (lowest >= least and known.max(initial=0) < np.inf):
+        index = int(np.argmin(np.isfinite(known) & (known >= least)))
+        raise ValueError(f"{name}{place(index)} is {known.flat[index]}, but must be finite and not negative.")
+    return values if lowest == 0 else values - np.minimum(known, 0)
+
+
+def _sums_to_one(rows: Any, totals: Array) -> Array:
+    xp, error = namespace(totals), abs(totals - 1)
+
+    def typed() -> Array:
+        digits = (rows.data if sp.issparse(rows) else rows) * 1e5
+        long = abs(digits - xp.round(digits)) > 2e-7 * digits  # float32 keeps a typed decimal this closely.
+        short = (with_data(rows, long) if sp.issparse(rows) else long).sum(1) == 0
+        allowed = xp.minimum(TYPED_ERROR * (rows > 0).sum(1), MOST_TYPED_ERROR)
+        return error <= SUM_ERROR + short * allowed
+
+    return when((error > SUM_ERROR).any(), typed, lambda: error <= SUM_ERROR)
+
+
+def _diagnosis(matrix: Any, totals: np.ndarray, sound: np.ndarray, labels: Labels) -> str:
+    row = int(sound.argmin())
+    found = f"Row {labels.names[row]!r} of matrix sums to {totals[row]:.10g}, but each row must sum to 1. "
+    values = matrix.data if sp.issparse(matrix) else matrix
+    if _sums_to_one(sp.csr_array(matrix.T) if sp.issparse(matrix) else matrix.T, matrix.sum(0)).all():
+        return found + "The columns do: use MarkovChain(matrix.T)."
+    if np.allclose(totals, 100, rtol=MOST_TYPED_ERROR):
+        return found + "These look like percentages: use MarkovChain.from_weights(matrix)."
+    if totals[row] == 0:
+        return found + "That state is a dead end: use MarkovChain.from_weights(matrix, dead_ends=...)."
+    if (values % 1 == 0).all():
+        return found + "These look like counts: use MarkovChain.from_weights(matrix)."
+    return found + "Correct the row, or scale every row with MarkovChain.from_weights(matrix)."
+
+
+def _aligned(name: str, table: Any, states: Any) -> tuple[np.ndarray, list[Any]]:
+    """A pandas table's numbers, with rows and columns in one order."""
+    rows, columns = Labels(table.index).names, Labels(table.columns).names
+    apart = len(rows) == len(columns) and set(rows).isdisjoint(columns)
+    if apart and isinstance(rows, range):
+        table, rows = table.set_axis(table.columns), columns  # Only the columns were named.
+    elif apart and isinstance(columns, range):
+        table, columns = table.set_axis(table.index, axis=1), rows
+    if unmatched := set(rows) ^ set(columns):
+        raise ValueError(
+            f"The rows and columns of {name} must have the same labels, but only one of them has "
+            f"{sorted(unmatched, key=repr)[:8]}. Add the missing ones with reindex(..., fill_value=0)."
+        )
+    order = list(rows if states is None else states)
+    if set(order) != set(rows):
+        if not isinstance(rows, range):
+            raise ValueError(f"states must be the labels of {name}, in any order, but is {order[:8]}.")
+        return table.reindex(columns=table.index).to_numpy(), order
+    return table.reindex(index=order, columns=order).to_numpy(), order

@@ -1,0 +1,191 @@
+"""jit, vmap and grad."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxmc
+from jaxmc import MarkovChain
+from tests.finite.support import OZ, birth_death, close, random_matrix, ruin, scaled
+
+VALUES = np.array([0.3, -1.0, 2.0, 0.5, 1.2])
+QUANTITIES = {
+    "laws": lambda c: (c.stationary(), c.stationary(log=True), c.return_time(), c.reverse().matrix),
+    "evolution": lambda c: (
+        c.power(5),
+        c.distribution(0, 3),
+        c.distribution(0, 1000),
+        c.lazy().log_likelihood([0, 1, 1, 2]),
+    ),
+    "distances": lambda c: (c.distance(2), c.distance_curve(4, 1), c.conductance([0, 3])),
+    "passage": lambda c: (
+        c.hitting_time([1, 2]),
+        c.committor(0, 4),
+        c.mean_first_passage(),
+        c.expected_visits(1),
+    ),
+    "fundamental": lambda c: (c.kemeny(), c.fundamental_matrix(), c.asymptotic_variance(VALUES)),
+    "eigenvalues": lambda c: (c.spectral_gap(), c.eigenvalues(), c.implied_timescales(2), *c.gershgorin()),
+    "eigenvectors": lambda c: (*c.eigenvectors(3), *c.perron_frobenius([0, 1, 2])),
+}
+
+
+def flat(function):
+    def flattened(matrix):
+        parts = jnp.concatenate([jnp.ravel(part) for part in jax.tree.leaves(function(MarkovChain(matrix)))])
+        return jnp.concatenate([parts.real, parts.imag])
+
+    return flattened
+
+
+def one_sided_difference(function, matrix, direction, h=1e-6):
+    at = [np.asarray(function(matrix + k * h * direction)) for k in range(3)]
+    return (-3 * at[0] + 4 * at[1] - at[2]) / (2 * h)
+
+
+def assert_derivatives(function, matrices, direction=None):
+    """Reverse mode under jit and vmap, towards a matrix with no zeros, against finite differences."""
+    function = flat(function)
+    values, jacobians = jax.jit(jax.vmap(lambda matrix: (function(matrix), jax.jacrev(function)(matrix))))(
+        np.array(matrices)
+    )
+    for matrix, value, jacobian in zip(matrices, values, jacobians, strict=True):
+        towards = random_matrix(len(matrix), seed=9) - matrix if direction is None else direction
+        close(value, function(matrix), 1e-9, 1e-12)
+        close(np.tensordot(jacobian, towards), one_sided_difference(function, matrix, towards), 1e-5, 1e-6)
+
+
+@pytest.mark.parametrize("name", QUANTITIES)
+def test_values_and_derivatives_at_zero_entries(name, float64):
+    line = birth_death([0.3, 0.1, 0.4, 0.2], [0.5, 0.25, 0.15, 0.35]).toarray()
+    assert_derivatives(QUANTITIES[name], [random_matrix(5, 1, density=0.5), line])
+
+
+def test_derivatives_of_a_chain_large_enough_to_be_blocked(float64):
+    assert_derivatives(
+        lambda c: (c.stationary()[:3], c.hitting_time(7)[:3]), [random_matrix(70, density=0.1)]
+    )
+
+
+def test_derivatives_of_a_chain_with_transient_states(float64):
+    matrix = np.array([[0.5, 0.5, 0, 0], [0.25, 0.75, 0, 0], [0.1, 0, 0.6, 0.3], [0, 0.5, 0.3, 0.2]])
+    assert_derivatives(lambda c: (c.stationary(), c.spectral_gap(), c.hitting_time(0)), [matrix])
+
+
+def test_derivatives_at_repeated_eigenvalues(float64):
+    ring = (np.roll(np.eye(6), 1, 1) + np.roll(np.eye(6), -1, 1)) / 2
+    assert_derivatives(
+        lambda c: (c.spectral_gap(), c.eigenvalues()), [0.7 * np.eye(6) + 0.3 * ring], ring - np.eye(6)
+    )
+    # A simple second eigenvalue, above a Jordan block.
+    up = np.array([0.1, 0.5, 0.5, 0.5, 0.5])
+    line, change = birth_death(up, 0 * up).toarray(), birth_death(up * 0 + 0.1, 0 * up).toarray() - np.eye(6)
+    assert_derivatives(MarkovChain.spectral_gap, [line], change)
+
+
+def test_second_derivatives_of_slow_chains(float64):
+    def logs(log_rate):
+        rate = jnp.exp(log_rate)
+        chain = MarkovChain(jnp.array([[1 - rate, rate], [1e-15, 1 - 1e-15]]))
+        return jnp.log(jnp.array([chain.spectral_gap(), chain.stationary()[0]]))
+
+    close(jax.jit(jax.jacfwd(logs))(np.log(3e-15)), [0.75, -0.75], 1e-6)
+    close(jax.jit(jax.hessian(logs))(np.log(3e-15)), [0.1875, -0.1875], 1e-6)
+
+
+def test_grad_alone_knows_the_structure():
+    def win(p, **options):
+        inner = jnp.eye(5, k=1) * p + jnp.eye(5, k=-1) * (1 - p)
+        return MarkovChain(inner.at[::4].set(jnp.eye(5)[::4])).absorption_probabilities(**options)[1, 1]
+
+    close(jax.grad(win)(0.5), 2.0, 1e-5)
+    close(jax.jit(jax.grad(lambda p: win(p, absorbing=[0, 4])))(0.5), 2.0, 1e-5)
+    with pytest.raises(TypeError, match="absorbing="):
+        jax.jit(win)(0.5)
+
+
+def test_weights_and_damping_are_differentiable(float64):
+    def masses(theta):
+        walk = MarkovChain.from_graph(
+            [(0, 1), (0, 2), (1, 0)], weight=theta, dead_ends="teleport", damping=theta[0]
+        )
+        tilted = MarkovChain.metropolis(theta, OZ)
+        return jnp.append(walk.stationary(), jnp.array([tilted.entropy_rate(), *tilted.cheeger_bounds()]))
+
+    theta, direction = np.array([0.83, 0.31, 0.57]), np.array([0.2, -0.7, 0.4])
+    close(
+        jax.jit(jax.jacrev(masses))(theta) @ direction, one_sided_difference(masses, theta, direction), 1e-6
+    )
+
+
+def test_undefined_answers_are_nan():
+    def answers(matrix):
+        chain = MarkovChain(matrix)
+        unique = chain.stationary(), chain.kemeny(), chain.reverse().matrix, chain.distance(1)
+        always = (
+            chain.spectral_gap(),
+            chain.mixing_time(),
+            chain.hitting_time(0),
+            chain.power(0),
+            chain.period(),
+        )
+        path = chain.simulate(1, key=jax.random.key(0), num_steps=3)
+        return unique, always, path, jax.grad(lambda matrix: MarkovChain(matrix).stationary()[0])(matrix)
+
+    negative = np.array([[1.5, -0.5, 0], *OZ[1:]])
+    batch = np.array(
+        [OZ, np.full((3, 3), 0.333), ruin(3).toarray(), 1.1 * np.array(OZ), negative], np.float32
+    )
+    unique, always, paths, gradient = jax.jit(jax.vmap(answers))(batch)
+    assert all(np.isfinite(value[:2]).all() and np.isnan(value[2:]).all() for value in unique)
+    assert all(not np.isnan(value[:3]).any() and np.isnan(value[3:]).all() for value in always)
+    assert (paths[:3] >= 0).all() and (paths[3:] == -1).all()
+    assert np.isfinite(gradient[:2]).all() and np.isnan(gradient[2:]).any((1, 2)).all()
+
+
+def test_states_and_steps_can_be_traced():
+    chain = MarkovChain(OZ, [30, 10, 20])
+
+    def answers(state, steps):
+        path = jnp.array([30, state])
+        return (
+            chain.hitting_time(state),
+            chain.distribution(state, steps),
+            chain.log_likelihood(path),
+            chain.mixing_time(0.01, state),
+        )
+
+    found = jax.jit(jax.vmap(answers))(jnp.array([10, 20, 0]), jnp.array([0, 5, 1]))
+    for index, steps in enumerate([0, 5]):
+        for traced, known in zip(found, answers(10 + 10 * index, steps), strict=True):
+            close(traced[index], known, 1e-5)
+    assert all(np.isnan(value[2]).all() for value in found)
+
+
+def test_hard_chains_in_float32():
+    falling = birth_death(np.full(59, 0.05), np.full(59, 0.5)).toarray()
+    logs = jax.jit(jax.vmap(lambda matrix: MarkovChain(matrix).stationary(log=True)))(
+        np.array([falling, falling[::-1, ::-1]])
+    )
+    close(np.array([logs[0], logs[1, ::-1]]), [np.log(0.9) - np.arange(60) * np.log(10)] * 2, 1e-5, 1e-4)
+    slow = jax.jit(jax.value_and_grad(lambda rate: MarkovChain([[1, rate], [3e-25, 1]]).stationary()[1]))(
+        1e-25
+    )
+    close(slow, [0.25, 3 / 16 * 1e25], 1e-5)
+    close(jax.jit(MarkovChain.spectral_gap)(MarkovChain([[1, 1e-25], [3e-25, 1]])), 4e-25, 1e-3)
+
+
+def test_a_large_batch_is_solved_in_pieces():
+    batch = scaled(np.random.default_rng(0).random((1001, 20, 20)))
+    laws = jax.vmap(lambda matrix: MarkovChain(matrix).stationary())(batch)
+    close(np.einsum("bi,bij->bj", laws, batch), laws, 1e-5)
+    close(jaxmc.total_variation(laws, laws[::-1])[500], 0.0)
+
+
+def test_a_chain_is_a_pytree_and_new_entries_do_not_recompile(compilations):
+    lazy = jax.jit(MarkovChain.lazy)
+    lazy(MarkovChain(random_matrix(3), "abc"))
+    compilations.clear()
+    close(lazy(MarkovChain(OZ, "abc")).hitting_time("b"), [8, 0, 8])
+    assert not compilations
