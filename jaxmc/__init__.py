@@ -1,5 +1,6 @@
 """Markov chains and Markov chain Monte Carlo on JAX."""
 
+from jaxmc.core.black_box import black_box
 from jaxmc.core.constraints import (
     Constraint,
     correlation_cholesky,
@@ -12,42 +13,86 @@ from jaxmc.core.constraints import (
     positive_ordered,
     simplex,
 )
+from jaxmc.core.estimate import Estimate
 from jaxmc.core.kernel import Kernel
 from jaxmc.core.metrics import DenseMetric, DiagonalMetric, LowRankMetric
 from jaxmc.core.posterior import Posterior
 from jaxmc.core.run import Trace, run
 from jaxmc.core.state import Info, State
 from jaxmc.diagnostics.estimators import SamplingWarning, autocorrelation, ebfmi, ess, mcse, nested_rhat, rhat
+from jaxmc.direct.averages import monte_carlo
+from jaxmc.direct.importance import importance_sample
+from jaxmc.direct.pareto import pareto_smooth
+from jaxmc.direct.rejection import rejection_sample
+from jaxmc.direct.resampling import predict, resample, thin
 from jaxmc.finite.backend import AccuracyWarning
 from jaxmc.finite.chain import MarkovChain
 from jaxmc.finite.evolution import total_variation
 from jaxmc.finite.fitting import chapman_kolmogorov
+from jaxmc.inference.annealing import anneal
+from jaxmc.inference.modes import find_modes
 from jaxmc.inference.result import Result
 from jaxmc.inference.sample import sample
+from jaxmc.inference.smc import evidence, update
+from jaxmc.kernels.adaptive_metropolis import AdaptiveMetropolis
+from jaxmc.kernels.barker import Barker
+from jaxmc.kernels.categorical import BitFlip, Categorical, Informed
+from jaxmc.kernels.compositions import Cycle, Mixture
+from jaxmc.kernels.gibbs import Gibbs
 from jaxmc.kernels.hmc import HMC
 from jaxmc.kernels.mala import MALA
 from jaxmc.kernels.metropolis_hastings import MetropolisHastings
+from jaxmc.kernels.microcanonical import Microcanonical
+from jaxmc.kernels.neighbours import Neighbours
+from jaxmc.kernels.nuts import NUTS
 from jaxmc.kernels.random_walk import RandomWalk
+from jaxmc.kernels.sgld import SGLD
+from jaxmc.kernels.slice import EllipticalSlice, Slice
+from jaxmc.kernels.stretch import Stretch
+from jaxmc.kernels.strings import StringEdits
+from jaxmc.kernels.swap import Swap
+from jaxmc.kernels.tempering import ParallelTempering
 
 __all__ = [
     "HMC",
     "MALA",
+    "NUTS",
+    "SGLD",
     "AccuracyWarning",
+    "AdaptiveMetropolis",
+    "Barker",
+    "BitFlip",
+    "Categorical",
     "Constraint",
+    "Cycle",
     "DenseMetric",
     "DiagonalMetric",
+    "EllipticalSlice",
+    "Estimate",
+    "Gibbs",
     "Info",
+    "Informed",
     "Kernel",
     "LowRankMetric",
     "MarkovChain",
     "MetropolisHastings",
+    "Microcanonical",
+    "Mixture",
+    "Neighbours",
+    "ParallelTempering",
     "Posterior",
     "RandomWalk",
     "Result",
     "SamplingWarning",
+    "Slice",
     "State",
+    "Stretch",
+    "StringEdits",
+    "Swap",
     "Trace",
+    "anneal",
     "autocorrelation",
+    "black_box",
     "chapman_kolmogorov",
     "correlation_cholesky",
     "correlation_matrix",
@@ -55,15 +100,25 @@ __all__ = [
     "covariance_matrix",
     "ebfmi",
     "ess",
+    "evidence",
+    "find_modes",
+    "importance_sample",
     "interval",
     "mcse",
+    "monte_carlo",
     "nested_rhat",
     "ordered",
+    "pareto_smooth",
     "positive",
     "positive_ordered",
+    "predict",
+    "rejection_sample",
+    "resample",
     "rhat",
     "run",
     "sample",
     "simplex",
+    "thin",
     "total_variation",
+    "update",
 ]

@@ -2,7 +2,6 @@
 
 import ast
 import re
-import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -10,7 +9,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parent.parent
-LAYERS = ["core", "diagnostics", "finite", "kernels", "adapt", "inference"]
+LAYERS = ["core", "diagnostics", "finite", "direct", "kernels", "adapt", "inference"]
 PAGES = [
     page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if "```python" in page.read_text()
 ]
@@ -36,13 +35,6 @@ def test_importing_changes_no_setting_and_starts_no_backend():
         "jax.config.update('jax_num_cpu_devices', 3)"
     )
     assert subprocess.run([sys.executable, "-c", program], cwd=ROOT).returncode == 0
-
-
-def test_the_quickstart_recovers_what_it_planted(capsys):
-    names = runpy.run_path(str(ROOT / "examples/quickstart.py"))
-    assert "slopes[2]" in capsys.readouterr().out
-    slopes = names["result"].draws["slopes"]
-    assert (abs(slopes.mean((0, 1)) - names["true_slopes"]) < 3 * slopes.std((0, 1))).all()
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

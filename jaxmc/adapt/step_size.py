@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from scipy.special import ndtri
 
-FIRST_STEP, LEAST_STEP, LARGEST_STEP = 0.5, 1e-12, 2.2
+LEAST_STEP, LARGEST_STEP = 1e-12, 2.2
 """In whitened coordinates. Plain leapfrog is unstable from 2, and no trajectory needs a longer step."""
 
 STEEPNESS = 6

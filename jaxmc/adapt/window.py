@@ -6,6 +6,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
+from jaxmc.core.composite import Report
 from jaxmc.core.module import PyTree
 from jaxmc.core.state import Info, State
 
@@ -23,6 +24,7 @@ class Window(NamedTuple):
         info: Leaves are shaped (draw, chain).
         offsets: Each chain's log step size at the end, less the kernel's.
         watched: The indices of the chains in `points`.
+        memory: Their memories, shaped (draw, chain, ...), if the kernel has parts.
     """
 
     points: np.ndarray
@@ -31,6 +33,7 @@ class Window(NamedTuple):
     info: Info
     offsets: np.ndarray
     watched: np.ndarray
+    memory: PyTree = None
 
 
 def concatenate(trees: Sequence[PyTree], axis: int) -> PyTree:
@@ -38,14 +41,29 @@ def concatenate(trees: Sequence[PyTree], axis: int) -> PyTree:
     return trees[0] if len(trees) == 1 else jax.tree.map(lambda *leaves: np.concatenate(leaves, axis), *trees)
 
 
-def flatten_chains(tree: PyTree) -> np.ndarray:
-    """A pytree with a chain axis as (chain, coordinate)."""
-    return np.concatenate([np.reshape(leaf, (len(leaf), -1)) for leaf in jax.tree.leaves(tree)], 1)
+def flatten_chains(tree: PyTree, axes: int = 1) -> np.ndarray:
+    """A pytree with a chain axis as (chain, coordinate), or likewise with more leading `axes`."""
+    return np.concatenate([np.reshape(leaf, (*leaf.shape[:axes], -1)) for leaf in jax.tree.leaves(tree)], -1)
 
 
 def flat_gradients(states: State) -> np.ndarray | None:
     """The chains' gradients as (chain, coordinate), or None if the kernel uses none."""
     return None if states.gradient is None else flatten_chains(states.gradient)
+
+
+def part_window(report: Report) -> Window:
+    """What one part of a kernel did, from its reports shaped (draw, chain, ...).
+
+    A part moves within a conditional or a single peak, which may be far narrower than the draws. So
+    a part that has gradients is tuned from the changes over its own moves, which show that local shape.
+    """
+    state, info = report.state, report.info
+    points, gradients = (x if x is None else flatten_chains(x, 2) for x in (state.free, state.gradient))
+    if gradients is not None:
+        points = (points - flatten_chains(report.origin, 2)) / np.sqrt(2)
+        gradients = (gradients - flatten_chains(report.slope, 2)) / np.sqrt(2)
+    chains = np.arange(state.log_density.shape[1])
+    return Window(points, gradients, state.log_density, info, 0 * chains, chains, state.memory)
 
 
 def pool(

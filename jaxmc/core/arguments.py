@@ -64,10 +64,10 @@ def key_words(key: Any) -> jax.Array:
     return key if key.shape == (2,) else key[-2:]
 
 
-def arrays(name: str, tree: PyTree, floating: bool) -> PyTree:
-    """A pytree of real arrays in JAX's current precision, with integers made `floating` on request."""
+def arrays(name: str, tree: PyTree, floating: PyTree) -> PyTree:
+    """A pytree of real arrays in JAX's current precision. Integers are made floats in the leaves so flagged."""
 
-    def convert(path: Any, leaf: Any) -> Any:
+    def convert(path: Any, leaf: Any, floating: bool) -> Any:
         array = leaf if isinstance(leaf, jax.Array) else np.asarray(leaf)
         is_float = jnp.issubdtype(array.dtype, jnp.floating)
         if not (array.dtype.itemsize >= 4 if is_float else array.dtype.kind in "biu"):
@@ -80,7 +80,28 @@ def arrays(name: str, tree: PyTree, floating: bool) -> PyTree:
             return array
         return array.astype(dtype)
 
-    tree = jax.tree.map_with_path(convert, tree)
+    tree = jax.tree.map_with_path(convert, tree, floating)
     if not any(leaf.size for leaf in jax.tree.leaves(tree)):
         raise ValueError(f"{name} holds no numbers, so there is nothing to sample.")
     return tree
+
+
+def like(name: str, position: PyTree, candidate: PyTree) -> PyTree:
+    """What a user's function returned in place of `position`, with the same dtypes."""
+    expected, found = (jax.tree.map(jnp.shape, tree) for tree in (position, candidate))
+    if expected != found:
+        raise ValueError(f"{name} must return the position's shapes, {expected}, but returned {found}.")
+
+    def cast(old: jax.Array, new: Any) -> jax.Array:
+        if jnp.issubdtype(jnp.result_type(new), jnp.floating) and not jnp.issubdtype(old.dtype, jnp.floating):
+            raise TypeError(f"{name} returned floats for a position of dtype {old.dtype}. Start from floats.")
+        return jnp.asarray(new, old.dtype)
+
+    return jax.tree.map(cast, position, candidate)
+
+
+def generator(key: Any) -> np.random.Generator:
+    """NumPy's generator, seeded by a key, for work that is steered from Python."""
+    if is_traced(key):
+        raise TypeError("This function is steered from Python, so it cannot be traced by jit, vmap or grad.")
+    return np.random.default_rng(np.asarray(key_words(key)))

@@ -9,53 +9,128 @@ import jax.numpy as jnp
 from jaxmc.core.kernel import Kernel
 from jaxmc.core.module import PyTree, Scalar
 from jaxmc.core.noise import Noise, step_key
-from jaxmc.core.state import Info, State
+from jaxmc.core.scaled import ScaledKernel
+from jaxmc.core.searching import SearchingKernel
+from jaxmc.core.state import Info, State, averaged, empty_info, merged, select, typed
 
 
-def advance(
+def fill(
     kernel: Kernel,
     states: State,
     words: jax.Array,
-    first: Scalar,
-    num_steps: Scalar,
-    step_factors: jax.Array | None = None,
-) -> tuple[State, Info]:
-    """Take `num_steps` steps with every chain, and merge their infos.
+    counts: Any,
+    store: PyTree = None,
+    write: Callable[[PyTree, State, Info, jax.Array], PyTree] = lambda store, *_: store,
+    offsets: jax.Array | None = None,
+    gain: Scalar = 0.0,
+) -> tuple[State, PyTree, Any]:
+    """Make draws with every chain, and return the states, `store` and `offsets` at the end.
 
-    Steps are numbered from `first`, and each one's noise depends only on `words` and its number. So how a
-    run is thinned or cut into pieces does not change it. `step_factors` scales each chain's step size.
+    A step's noise depends only on `words` and its number, so how a run is thinned or cut does not change it.
+
+    Args:
+        counts: The number of the first step, the number of draws, and the steps for each draw.
+        write: `write(store, states, info, row)` keeps a draw. `row` may differ between chains: see `put_rows`.
+        offsets: Each chain's log step size, less the kernel's. After a draw it moves by `gain` times the
+            error in the acceptance rate.
     """
+    first, num_draws, thin = counts
+    if isinstance(kernel, SearchingKernel):
+        return _fill_unevenly(kernel, states, words, counts, store, write, offsets, gain)
 
-    def move(state: State, noise: Noise, factor: Any) -> tuple[State, Info]:
-        scaled: Any = kernel
-        if factor is not None:
-            scaled = scaled.replace(step_size=scaled.step_size * factor)
-        state, info = scaled.move(state, noise)
-        return state, jax.tree.map(lambda leaf, like: jnp.asarray(leaf, like.dtype), info, empty_info(state))
+    def draw(row: jax.Array, carry: Any) -> Any:
+        states, store, offsets = carry
+        states, info = advance(kernel, states, words, first + row * thin, thin, offsets)
+        return states, write(store, states, info, row), _adapted(kernel, offsets, gain, info)
+
+    return jax.lax.fori_loop(0, num_draws, draw, (states, store, offsets))
+
+
+def advance(
+    kernel: Kernel, states: State, words: jax.Array, first: Scalar, num_steps: Scalar, offsets: Any = None
+) -> tuple[State, Info]:
+    """Take `num_steps` steps, numbered from `first`, with all chains in lockstep, and merge their infos."""
+
+    def move(state: State, noise: Noise, offset: Any) -> tuple[State, Info]:
+        state, info = _scaled(kernel, offset).move(state, noise)
+        return state, typed(info, state)
 
     def step(index: Scalar, carry: tuple[State, Info]) -> tuple[State, Info]:
-        states, total = carry
-        noise = kernel.draw(step_key(words, first + index), states)
-        states, info = jax.vmap(move, (0, Noise(0, None), 0))(states, noise, step_factors)
-        return states, Info(
-            total.acceptance_rate + info.acceptance_rate,
-            total.accepted | info.accepted,
-            total.diverging | info.diverging,
-            info.energy,
-            total.num_evaluations + info.num_evaluations,
-        )
+        (states, total), key = carry, step_key(words, first + index)
+        if kernel.ensemble:
+            states, info = kernel.step(states, key)
+        else:
+            states, info = jax.vmap(move, (0, Noise(0, None), 0))(states, kernel.draw(key, states), offsets)
+        return states, merged(total, info)
 
     states, total = jax.lax.fori_loop(0, num_steps, step, (states, empty_info(states)))
-    rate = total.acceptance_rate
-    return states, total._replace(acceptance_rate=rate / jnp.asarray(num_steps, rate.dtype))
+    return states, averaged(total, num_steps)
 
 
-def empty_info(states: State) -> Info:
-    """The info of no steps at all."""
-    zero = jnp.zeros_like(states.log_density)
-    return Info(zero, zero.astype(bool), zero.astype(bool), zero, zero.astype(jnp.int32))
+def put_rows(store: PyTree, values: PyTree, row: jax.Array) -> PyTree:
+    """Write (chain, ...) into (row, chain, ...). If each chain has its own `row`, -1 writes nothing."""
+
+    def put(rows: jax.Array, value: jax.Array) -> jax.Array:
+        if not jnp.ndim(row):
+            return jax.lax.dynamic_update_index_in_dim(rows, value, row, 0)
+        place = jnp.where(row < 0, len(rows), row), jnp.arange(len(row))
+        return rows.at[place].set(value, mode="drop", unique_indices=True)
+
+    return jax.tree.map(put, store, values)
+
+
+def room(values: PyTree, num_rows: int) -> PyTree:
+    """An empty store for `put_rows`."""
+    return jax.tree.map(lambda leaf: jnp.broadcast_to(jnp.zeros_like(leaf), (num_rows, *leaf.shape)), values)
 
 
 def recorded(record: Callable[[PyTree], PyTree] | None, states: State) -> PyTree:
     """What is kept of each chain's position."""
     return states.position if record is None else jax.vmap(record)(states.position)
+
+
+def _fill_unevenly(
+    kernel: SearchingKernel,
+    states: State,
+    words: Any,
+    counts: Any,
+    store: Any,
+    write: Any,
+    offsets: Any,
+    gain: Any,
+) -> tuple[State, PyTree, Any]:
+    """Each pass is one evaluation for every chain. A chain that ends a step begins its next at once."""
+    first, num_draws, thin = counts
+    own, nothing = kernel.draw(step_key(words, 0), states).own, empty_info(states)
+
+    def numbers(searches: Any, taken: jax.Array) -> jax.Array:
+        return jax.vmap(kernel.numbers)(searches, own.at[:, 1].add((first + taken).astype(jnp.uint32)))
+
+    def evaluate(carry: Any) -> Any:
+        taken, searches, noise, total, (states, store, offsets) = carry
+        searches = jax.vmap(lambda *chain: _scaled(kernel, chain[2]).tick(*chain[:2]))(
+            searches, noise, offsets
+        )
+        ended = searches.done & (taken < num_draws * thin)
+        taken += ended
+        states, total = select(ended, (searches.state, merged(total, searches.info)), (states, total))
+        kept, info = ended & (taken % thin == 0), averaged(total, thin)
+        store = write(store, states, info, jnp.where(kept, taken // thin - 1, -1))
+        results = states, store, select(kept, _adapted(kernel, offsets, gain, info), offsets)
+        return taken, searches, numbers(searches, taken), select(kept, nothing, total), results
+
+    taken, searches = nothing.num_evaluations, jax.vmap(kernel.idle)(states)
+    start = taken, searches, numbers(searches, taken), nothing, (states, store, offsets)
+    return jax.lax.while_loop(lambda carry: (carry[0] < num_draws * thin).any(), evaluate, start)[-1]
+
+
+def _scaled(kernel: Any, offset: Any) -> Any:
+    if offset is None or not isinstance(kernel, ScaledKernel):
+        return kernel
+    return kernel.replace(step_size=kernel.step_size * jnp.exp(offset))
+
+
+def _adapted(kernel: Kernel, offsets: Any, gain: Scalar, info: Info) -> Any:
+    if offsets is None or not isinstance(kernel, ScaledKernel):
+        return offsets
+    return offsets + gain * (info.acceptance_rate.astype(offsets.dtype) - kernel.target_acceptance)

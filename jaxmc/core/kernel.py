@@ -1,6 +1,7 @@
 """The interface of every Markov kernel."""
 
-from typing import ClassVar
+from collections.abc import Callable
+from typing import Any, ClassVar, Self
 
 import jax
 
@@ -22,13 +23,16 @@ class Kernel(Target):
     continuous: ClassVar[bool] = False
     """Whether positions are real vectors, so that integers mean floats and starts can be dispersed."""
 
-    def prepare(self, positions: PyTree) -> tuple["Kernel", PyTree]:
-        """The kernel and starts that `run` uses: the place for work that is done once for all steps."""
-        return self, positions
+    decides: ClassVar[bool] = False
+    """Whether a step makes a decision, such as accepting, whose dependence on parameters autodiff misses."""
+    exact: ClassVar[bool] = True
+    """Whether the target is left exactly invariant."""
+    ensemble: ClassVar[bool] = False
+    """Whether the chains move by looking at each other, so that `step` takes all their states at once."""
 
     def init(self, position: PyTree) -> State:
         """The state of one chain at `position`."""
-        return self.evaluate(self.unconstrain(arguments.arrays("position", position, self.continuous)))
+        return self.evaluate(self.unconstrain(self.as_arrays("position", position)))
 
     def evaluate(self, free: PyTree) -> State:
         """The state of one chain at a point in free coordinates."""
@@ -50,3 +54,34 @@ class Kernel(Target):
     def move(self, state: State, noise: Noise) -> tuple[State, Info]:
         """Move one chain by noise from `draw`."""
         return self.step(state, noise.own)
+
+    # The rest have defaults that suit most kernels.
+
+    def real_leaves(self, position: PyTree) -> PyTree:
+        """For each leaf of a position, whether it is a real vector."""
+        return jax.tree.map(lambda _: self.continuous, position)
+
+    def as_arrays(self, name: str, position: PyTree) -> PyTree:
+        """A user's position, with integers made floats in its real leaves."""
+        return arguments.arrays(name, position, self.real_leaves(position))
+
+    def displace(self, free: PyTree, offsets: PyTree) -> PyTree:
+        """Another start, given offsets shaped like `free` and mostly within 2. Small ones should change little."""
+        if not self.continuous:
+            return free  # A nearby number may not be a state.
+        return jax.tree.map(lambda leaf, offset: leaf + offset.astype(leaf.dtype), free, offsets)
+
+    def prepare(self, positions: PyTree) -> tuple["Kernel", PyTree]:
+        """The kernel and starts that `run` uses: the place for work that is done once for all steps."""
+        return self, positions
+
+    def check(self, positions: PyTree) -> None:
+        """Raise if the kernel cannot work from these starts, which are known and have a chain axis."""
+
+    def end_warmup(self, state: State) -> State:
+        """Stop adapting, and forget statistics gathered so far. `state` may have a chain axis."""
+        return state
+
+    def aimed(self, target: Target, adapt: Callable[[Any], Any] | None = None) -> Self:
+        """This move, for another target. `adapt` converts a user's function for a change in log density."""
+        return self.replace(log_density=target.log_density, args=target.args, constraints=target.constraints)

@@ -1,7 +1,8 @@
 """Metrics: linear maps A under which the target looks like a standard normal, x = A z.
 
-The inverse mass matrix is A A^T. Kernels use only A and its transpose, never an inverse, so rounding
-in A can cost efficiency but not exactness. A acts on the free position, flattened by `ravel_pytree`.
+The inverse mass matrix is A A^T. Kernels other than the elliptical slice use only A and its transpose, so
+rounding in A can cost efficiency but not exactness.
+A acts on the free position, flattened by `ravel_pytree`.
 """
 
 from typing import Any, Self
@@ -25,6 +26,10 @@ class Metric(Module):
         """A.T @ vector: carries a gradient to the whitened coordinates."""
         return self.apply(vector)
 
+    def inverse(self) -> "Metric":
+        """The metric whose `transpose` undoes this one's `apply`."""
+        return self
+
     def check_size(self, size: int) -> None:
         """Raise unless this metric acts on `size` coordinates."""
         leaves = jax.tree.leaves(self)
@@ -42,6 +47,9 @@ class DiagonalMetric(Metric):
 
     def apply(self, vector: jax.Array) -> jax.Array:
         return jnp.asarray(self.scale, vector.dtype) * vector
+
+    def inverse(self) -> Metric:
+        return DiagonalMetric(1 / self.scale)
 
 
 class LowRankMetric(Metric):
@@ -71,6 +79,9 @@ class LowRankMetric(Metric):
 
     def transpose(self, vector: jax.Array) -> jax.Array:
         return self._stretched(jnp.asarray(self.scale, vector.dtype) * vector)
+
+    def inverse(self) -> Metric:
+        return LowRankMetric(1 / self.scale, self.basis, 1 / self.stretch)
 
     def _stretched(self, vector: jax.Array) -> jax.Array:
         extra = _times(vector, self.basis) * jnp.asarray(self.stretch - 1, vector.dtype)
@@ -103,6 +114,9 @@ class DenseMetric(Metric):
 
     def transpose(self, vector: jax.Array) -> jax.Array:
         return _times(vector, self.factor)
+
+    def inverse(self) -> Metric:
+        return DenseMetric((jnp if arguments.is_traced(self) else np).linalg.inv(self.factor).T)
 
 
 def _times(vector: jax.Array, matrix: Any) -> jax.Array:

@@ -1,17 +1,14 @@
 """The Metropolis rule, and the kernels that are a proposal followed by it."""
 
-from dataclasses import KW_ONLY
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from jaxmc.core import arguments
 from jaxmc.core.kernel import Kernel
-from jaxmc.core.metrics import Metric
 from jaxmc.core.module import PyTree, Scalar
 from jaxmc.core.noise import Noise, uniforms
-from jaxmc.core.state import Info, State
+from jaxmc.core.state import Info, State, select
 
 DIVERGENCE = 1000.0
 """An energy error that no stable integrator makes. Stan and its peers use the same figure."""
@@ -47,7 +44,7 @@ def metropolis(state: State, proposal: Proposal, uniform: jax.Array, hamiltonian
     in_support = jnp.isfinite(candidate.log_density)
     rate = jnp.where(in_support & ~jnp.isnan(log_ratio), jnp.exp(jnp.clip(log_ratio, _LEAST_LOG_RATE, 0)), 0)
     accepted = uniform < rate
-    state = jax.tree.map(lambda new, old: jnp.where(accepted, new, old), candidate, state)
+    state = select(accepted, candidate, state)
     diverging, energy = jnp.asarray(False), -state.log_density
     if hamiltonian:
         # Leaving the support is an ordinary rejection, unless the momentum has blown up as well.
@@ -62,6 +59,7 @@ class MetropolisKernel(Kernel):
     Their `draw` returns, as each chain's own noise, a pair: the proposal's noise and a uniform number.
     """
 
+    decides: ClassVar[bool] = True
     hamiltonian: ClassVar[bool] = False
 
     def propose(self, state: State, noise: PyTree, shared: PyTree) -> Proposal:
@@ -79,34 +77,3 @@ class MetropolisKernel(Kernel):
 
     def step(self, state: State, key: jax.Array) -> tuple[State, Info]:
         return self.move(state, self.draw(key, state))
-
-
-class ScaledKernel(MetropolisKernel):
-    """A Metropolis kernel on real vectors with a step size and a metric, both of which `sample` tunes."""
-
-    step_size: Scalar = 0.1
-    _: KW_ONLY
-    metric: Metric = Metric()
-
-    continuous: ClassVar[bool] = True
-    target_acceptance: ClassVar[float] = 0.5
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self._set(step_size=arguments.real_array("step_size", self.step_size, 0, positive=True))
-        if not isinstance(self.metric, Metric):
-            raise TypeError(
-                f"metric must be a DiagonalMetric, LowRankMetric or DenseMetric, "
-                f"but is of type {type(self.metric).__name__}."
-            )
-
-    def free_log_density(self, free: PyTree) -> jax.Array:
-        self.metric.check_size(sum(leaf.size for leaf in jax.tree.leaves(free)))
-        return super().free_log_density(free)
-
-    def draw_uniforms(self, key: jax.Array, state: State, extra: int) -> tuple[jax.Array, Any]:
-        """Each chain's uniform numbers: a vector as long as its position, and `extra` single ones."""
-        leaves, batch = jax.tree.leaves(state.free), state.log_density.shape
-        size = sum(leaf.size for leaf in leaves) // state.log_density.size
-        numbers = uniforms(key, (*batch, size + extra), jnp.result_type(*leaves))
-        return numbers[..., :size], [numbers[..., size + i] for i in range(extra)]

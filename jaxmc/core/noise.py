@@ -48,7 +48,7 @@ def uniforms(key: jax.Array, shape: tuple[int, ...], dtype: Any) -> jax.Array:
     """
 
     def generate() -> jax.Array:
-        return jax.random.uniform(key, shape, dtype) + jnp.finfo(dtype).eps / 2
+        return _on_grid(key, shape, dtype)
 
     def generate_once() -> jax.Array:
         # On a CPU, XLA copies the generator into everything that uses its numbers, and drops an
@@ -57,6 +57,15 @@ def uniforms(key: jax.Array, shape: tuple[int, ...], dtype: Any) -> jax.Array:
         return jax.lax.cond(word * (word + 1) % 2 == 0, generate, lambda: jnp.full(shape, word, dtype))
 
     return jax.lax.platform_dependent(cpu=generate_once, default=generate)
+
+
+def counted_uniforms(words: jax.Array, count: Scalar, size: int, dtype: Any) -> jax.Array:
+    """`uniforms` for one chain that keeps its own `count`, apart from the step numbers of `step_key`."""
+    return _on_grid(step_key(words[::-1], count), (size,), dtype)
+
+
+def _on_grid(key: jax.Array, shape: tuple[int, ...], dtype: Any) -> jax.Array:
+    return jax.random.uniform(key, shape, dtype) + jnp.finfo(dtype).eps / 2
 
 
 def to_normal(uniform: jax.Array) -> jax.Array:

@@ -32,6 +32,11 @@ class Posterior(Module):
         arguments.function("log_likelihood", self.log_likelihood)
         self._set(inverse_temperature=arguments.fraction("inverse_temperature", self.inverse_temperature))
 
+    def terms(self, position: PyTree, *args: Any) -> tuple[jax.Array, jax.Array]:
+        """The log prior and the log likelihood, with -inf for a likelihood that is not finite."""
+        fit = jnp.sum(self.log_likelihood(position, *args))
+        return jnp.sum(self.log_prior(position)), jnp.where(jnp.isfinite(fit), fit, -jnp.inf)
+
     def __call__(self, position: PyTree, *args: Any) -> jax.Array:
         fit = jnp.sum(self.log_likelihood(position, *args))
         power = jnp.asarray(self.inverse_temperature, jnp.result_type(fit, jnp.float32))

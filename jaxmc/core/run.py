@@ -5,17 +5,15 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxmc.core import arguments
-from jaxmc.core.driver import advance, recorded
+from jaxmc.core.driver import fill, put_rows, recorded, room
 from jaxmc.core.kernel import Kernel
 from jaxmc.core.memory import check_draws_fit
-from jaxmc.core.metropolis import MetropolisKernel
 from jaxmc.core.module import PyTree
 from jaxmc.core.noise import scramble
-from jaxmc.core.state import Info, State
+from jaxmc.core.state import Info, State, empty_info
 from jaxmc.core.tracing import trial
 
 
@@ -51,32 +49,43 @@ def run(
         positions: The starts, with a leading chain axis on every leaf, or the `state` of an earlier run.
         key: One random key.
         num_steps: Steps after the burn-in. `num_steps // thin` draws are kept, ending with the last step.
-        burn_in: Steps to take first and not keep.
+        burn_in: Steps to take first and not keep. A kernel that adapts as it goes stops after them.
         thin: Keep one step in this many.
         record: Keep `record(position)` in place of the position.
         pathwise: Allow derivatives that hold every accept decision fixed. They are not derivatives of
-            expectations, so by default differentiating a Metropolis kernel's run is an error.
+            expectations, so by default differentiating the run of a kernel that decides is an error.
     """
-    if not isinstance(kernel, Kernel):
-        raise TypeError(f"kernel must be a kernel, such as jaxmc.HMC(log_density, 0.1), but is {kernel!r}.")
     words, thin = arguments.key_words(key), arguments.count("thin", thin)
     num_draws, spare = divmod(arguments.count("num_steps", num_steps, least=thin), thin)
     burn_in = arguments.count("burn_in", burn_in, least=0) + spare
+    kernel, states, version, draw = start(kernel, positions, record)
+    check_draws_fit(draw, len(states.log_density), num_draws)
+    trace = _scan(kernel, states, words, burn_in, num_draws, thin, record, version)
+    if kernel.decides and not pathwise and arguments.is_traced(trace):
+        return _refuse_derivatives(trace)
+    return trace
+
+
+def start(kernel: Kernel, positions: PyTree, record: Any) -> tuple[Kernel, State, bytes, PyTree]:
+    """Check a kernel and its starts. Return the kernel to step, the states, and what `trial` found."""
+    if not isinstance(kernel, Kernel):
+        raise TypeError(f"kernel must be a kernel, such as jaxmc.HMC(log_density, 0.1), but is {kernel!r}.")
+    memory = None
     if isinstance(positions, State):
-        # Its cached values may come from a kernel with other data, so only the position counts.
-        positions = positions.position
+        # Its cached values may come from a kernel with other data, so they are computed again.
+        positions, memory = positions.position, positions.memory
     kernel, positions = kernel.prepare(positions)
-    positions = arguments.arrays("positions", positions, kernel.continuous)
+    positions = kernel.as_arrays("positions", positions)
     chain = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), _with_chain_axis(positions))
 
     version, draw, _ = trial(kernel, chain, record)
     states = _start(kernel, positions, version)
+    if not arguments.is_traced((kernel, positions)):
+        kernel.check(positions)
     _check_starts(states)
-    check_draws_fit(draw, len(states.log_density), num_draws)
-    trace = _scan(kernel, states, words, burn_in, num_draws, thin, record, version)
-    if isinstance(kernel, MetropolisKernel) and not pathwise and arguments.is_traced(trace):
-        return _refuse_derivatives(trace)
-    return trace
+    if memory is not None and _layout(memory) == _layout(states.memory):
+        states = states._replace(memory=memory)
+    return kernel, states, version, draw
 
 
 @partial(jax.jit, static_argnums=2)
@@ -97,15 +106,19 @@ def _scan(
 ) -> Trace:
     words = scramble(words)
     if burn_in:
-        states, _ = advance(kernel, states, words, 0, burn_in)
+        states = kernel.end_warmup(fill(kernel, states, words, (0, 1, burn_in))[0])
 
-    def keep(states: State, index: jax.Array) -> tuple[State, Any]:
-        states, info = advance(kernel, states, words, burn_in + index * thin, thin)
-        return states, (recorded(record, states), info)
+    def write(kept: Any, states: State, info: Info, row: jax.Array) -> Any:
+        return put_rows(kept, (recorded(record, states), info), row)
 
-    states, kept = jax.lax.scan(keep, states, jnp.arange(num_draws))
+    kept = room((recorded(record, states), empty_info(states)), num_draws)
+    states, kept, _ = fill(kernel, states, words, (burn_in, num_draws, thin), kept, write)
     draws, info = jax.tree.map(lambda leaf: leaf.swapaxes(0, 1), kept)
     return Trace(draws, states, info)
+
+
+def _layout(tree: PyTree) -> Any:
+    return jax.tree.structure(tree), [(leaf.shape, leaf.dtype) for leaf in jax.tree.leaves(tree)]
 
 
 def _with_chain_axis(positions: PyTree) -> PyTree:

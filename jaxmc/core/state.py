@@ -2,6 +2,9 @@
 
 from typing import NamedTuple
 
+import jax
+import jax.numpy as jnp
+
 from jaxmc.core.module import Array, PyTree
 
 
@@ -13,12 +16,14 @@ class State(NamedTuple):
         log_density: The log density there, plus the log Jacobian of any constraints.
         gradient: Its gradient in the free position, or None if the kernel uses none.
         unconstrained: The point on the real line, or None if there are no constraints.
+        memory: What else the kernel keeps, such as tempering's hotter replicas. Usually None.
     """
 
     position: PyTree
     log_density: Array
     gradient: PyTree = None
     unconstrained: PyTree = None
+    memory: PyTree = None
 
     @property
     def free(self) -> PyTree:
@@ -42,3 +47,44 @@ class Info(NamedTuple):
     diverging: Array
     energy: Array
     num_evaluations: Array
+
+
+def empty_info(states: State) -> Info:
+    """The info of no steps at all."""
+    zero = jnp.zeros_like(states.log_density)
+    return Info(zero, zero.astype(bool), zero.astype(bool), zero, zero.astype(jnp.int32))
+
+
+def typed(info: Info, state: State) -> Info:
+    """`info` as arrays of the usual types, however a kernel wrote it."""
+    return jax.tree.map(lambda leaf, like: jnp.asarray(leaf, like.dtype), info, empty_info(state))
+
+
+def merged(total: Info, info: Info) -> Info:
+    """Add a step to a total. Acceptance rates are summed, until `averaged`."""
+    return Info(
+        total.acceptance_rate + info.acceptance_rate,
+        total.accepted | info.accepted,
+        total.diverging | info.diverging,
+        info.energy,
+        total.num_evaluations + info.num_evaluations,
+    )
+
+
+def averaged(total: Info, num_steps: Array) -> Info:
+    """The info of `num_steps` merged steps."""
+    rate = total.acceptance_rate
+    return total._replace(acceptance_rate=rate / jnp.asarray(num_steps, rate.dtype))
+
+
+def select(flag: Array, new: PyTree, old: PyTree) -> PyTree:
+    """`new` where `flag`, which may have a chain axis, and `old` elsewhere. Shared leaves are not copied."""
+
+    def choose(new: Array, old: Array) -> Array:
+        return (
+            old
+            if new is old
+            else jnp.where(jnp.expand_dims(flag, range(jnp.ndim(flag), jnp.ndim(old))), new, old)
+        )
+
+    return jax.tree.map(choose, new, old)

@@ -14,6 +14,10 @@ from jaxmc.core.module import Module, PyTree
 from jaxmc.core.state import State
 
 
+class NotDifferentiableError(TypeError):
+    """JAX cannot take the gradient of a log density."""
+
+
 class Target(Module):
     """The distribution that a kernel leaves invariant.
 
@@ -43,6 +47,14 @@ class Target(Module):
                     f"constraints{keystr(path)} is {leaf!r}, which is not a constraint. "
                     "Use one such as jaxmc.positive or jaxmc.interval(0, 1), or None."
                 )
+
+    def refuse_constraints(self) -> None:
+        """For kernels that move on the user's own scale."""
+        if self.constraints is not None:
+            raise ValueError(
+                f"{type(self).__name__} proposes on your scale, so it takes no constraints. "
+                "Return -inf from log_density outside the support."
+            )
 
     def constraint_list(self, position: PyTree) -> list[Constraint | None]:
         """The constraint of each leaf of `position`."""
@@ -94,7 +106,14 @@ class Target(Module):
         A Metropolis test corrects any deterministic force. A NaN, as from the unused branch of a
         `jnp.where`, would instead wall off a region that has mass.
         """
-        value, gradient = jax.value_and_grad(self.free_log_density)(free)
+        try:
+            value, gradient = jax.value_and_grad(self.free_log_density)(free)
+        except (NotImplementedError, ValueError) as error:
+            self.free_log_density(free)  # If the value is what fails, that is the error to give.
+            raise NotDifferentiableError(
+                "log_density cannot be differentiated by JAX. Rewrite it, or use a kernel that needs no "
+                f"gradient, such as jaxmc.RandomWalk. JAX said: {error}"
+            ) from error
         return value, jax.tree.map(lambda leaf: jnp.where(jnp.isnan(leaf), 0, leaf), gradient)
 
     def state_at(self, free: PyTree, log_density: jax.Array, gradient: PyTree = None) -> State:

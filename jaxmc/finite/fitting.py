@@ -89,7 +89,7 @@ def posterior(
     The arguments are those of `fit`. With a `prior` of 0, a transition that was never seen is impossible in
     every draw. Counts are divided by `lag`, since overlapping windows repeat the same evidence.
     """
-    seen, rng = observe(sequences, states), np.random.default_rng(np.asarray(arguments.key_words(key)))
+    seen, rng = observe(sequences, states), arguments.generator(key)
     size = len(seen.labels)
     check_fits("These draws", 40 * arguments.count("num_draws", num_draws) * size**2, "Ask for fewer.")
     counts = _with_prior(seen.counts(lag) / lag, prior).toarray()

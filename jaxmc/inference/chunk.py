@@ -4,15 +4,14 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.flatten_util import ravel_pytree
 
-from jaxmc.core.driver import advance, empty_info, recorded
+from jaxmc.core.composite import Composite
+from jaxmc.core.driver import fill, put_rows, recorded, room
 from jaxmc.core.kernel import Kernel
-from jaxmc.core.metropolis import ScaledKernel
 from jaxmc.core.module import PyTree
-from jaxmc.core.state import Info, State
+from jaxmc.core.state import Info, State, empty_info
 
 WINDOW = 8
 """The most draws in a chunk of warm-up."""
@@ -54,6 +53,7 @@ class Output(NamedTuple):
     Attributes:
         draws: Leaves are shaped (`capacity`, chain, ...).
         watched: The flat free positions and the gradients, or None, shaped (`WINDOW`, chain, coordinate).
+            Then the memory of a kernel that has parts, or None.
         offsets: Their values at the end.
     """
 
@@ -76,29 +76,25 @@ def capacity(states: State) -> int:
 @partial(jax.jit, static_argnums=(3, 4))
 def chunk(kernel: Kernel, states: State, orders: Orders, record: Any, version: bytes) -> tuple[State, Output]:
     """Carry out `orders`. `version` is the digest from `trial`, and only keys the cache."""
-    first, num_draws, thin = orders.counts
+    some = watched_slice(len(states.log_density))
 
     def observe(states: State, info: Info) -> tuple[Draws, Any]:
         flatten = jax.vmap(lambda tree: ravel_pytree(tree)[0])
-        watched = tuple(
-            x if x is None else flatten(x)[watched_slice(len(states.log_density))]
-            for x in (states.free, states.gradient)
+        watched = (
+            *(x if x is None else flatten(x) for x in (states.free, states.gradient)),
+            states.memory if isinstance(kernel, Composite) else None,
         )
-        return Draws(recorded(record, states), states.log_density, info), watched
+        return Draws(recorded(record, states), states.log_density, info), jax.tree.map(
+            lambda x: x[some], watched
+        )
 
-    def step(index: jax.Array, carry: tuple[State, Output]) -> tuple[State, Output]:
-        states, (draws, watched, offsets) = carry
-        factors = jnp.exp(offsets) if isinstance(kernel, ScaledKernel) else None
-        states, info = advance(kernel, states, orders.words, first + index * thin, thin, factors)
-        if isinstance(kernel, ScaledKernel):
-            offsets += orders.gain * (info.acceptance_rate.astype(offsets.dtype) - kernel.target_acceptance)
-        write = partial(jax.lax.dynamic_update_index_in_dim, index=index, axis=0)
-        draws, watched = jax.tree.map(write, (draws, watched), observe(states, info))
-        return states, Output(draws, watched, offsets)
-
-    def room(tree: PyTree, length: int) -> PyTree:
-        return jax.tree.map(lambda leaf: jnp.zeros((length, *leaf.shape), leaf.dtype), tree)
+    def write(store: Any, states: State, info: Info, row: jax.Array) -> Any:
+        draws, watched = observe(states, info)
+        return put_rows(store[0], draws, row), put_rows(store[1], watched, row[some] if row.ndim else row)
 
     draws, watched = observe(states, empty_info(states))
-    empty = Output(room(draws, capacity(states)), room(watched, WINDOW), orders.offsets)
-    return jax.lax.fori_loop(0, num_draws, step, (states, empty))
+    store = room(draws, capacity(states)), room(watched, WINDOW)
+    states, store, offsets = fill(
+        kernel, states, orders.words, orders.counts, store, write, orders.offsets, orders.gain
+    )
+    return states, Output(*store, offsets)

@@ -77,11 +77,11 @@ class Ensemble:
                 pieces.append(_filled((output.draws.log_density, output.draws.info, output.watched), size))
             return concatenate(pieces, axis=0)
 
-        log_density, info, (points, gradients) = concatenate(self._each_group(work), axis=1)
+        log_density, info, (points, gradients, memory) = concatenate(self._each_group(work), axis=1)
         self.num_steps += num_draws * thin
         self.num_evaluations += int(info.num_evaluations.sum())
         watched = self._members[:, watched_slice(self._members.shape[1])].ravel()
-        return Window(points, gradients, log_density, info, offsets, watched)
+        return Window(points, gradients, log_density, info, offsets, watched, memory)
 
     def draw(self, kernel: Kernel, into: Draws, span: range, thin: int, report: Callable[[int], Any]) -> None:
         """Fill `span` of arrays shaped (chain, draw, ...) with a fixed kernel's draws.

@@ -9,8 +9,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from jaxmc.adapt.tuner import Tuner, with_tunable_metric
-from jaxmc.core import arguments
+from jaxmc.adapt.tuner import Tuner, can_diverge, with_tunable_metric
 from jaxmc.core.kernel import Kernel
 from jaxmc.core.memory import check_draws_fit
 from jaxmc.core.module import PyTree
@@ -21,9 +20,8 @@ from jaxmc.inference.ensemble import Ensemble
 from jaxmc.inference.layout import choose_layout
 from jaxmc.inference.progress import Progress
 from jaxmc.inference.result import Result
-from jaxmc.inference.starts import disperse, free_size, start_shapes
+from jaxmc.inference.starts import disperse, free_shapes, start_shapes
 from jaxmc.inference.warmup import Warmup
-from jaxmc.kernels.hmc import HMC
 
 RETRIES = 3
 """How often draws that show the step to be too large are counted as more warm-up, and the step is cut."""
@@ -45,7 +43,7 @@ class Request(NamedTuple):
 
 def fit(request: Request, progress: Progress) -> Result:
     """Run `request`. If that shows that float32 cannot resolve the target, run it again in float64."""
-    request = request._replace(init=arguments.arrays("init", request.init, request.kernel.continuous))
+    request = request._replace(init=request.kernel.as_arrays("init", request.init))
     if (result := _attempt(request, progress)) is not None:
         return result
     with jax.enable_x64(True):
@@ -57,15 +55,18 @@ def _attempt(request: Request, progress: Progress) -> Result | None:
     init = request.init
     version, draw, largest_array = trial(request.kernel, init, request.record)
     kernel = request.kernel.replace(args=jax.device_put(request.kernel.args))
-    layout = choose_layout(free_size(kernel, init), largest_array, request.num_chains, request.target_ess)
+    free = free_shapes(kernel, init)
+    size = sum(leaf.size for leaf in jax.tree.leaves(free))
+    layout = choose_layout(size, largest_array, request.num_chains, request.target_ess, kernel.ensemble)
     for_ess = None if request.target_ess is None else math.ceil(request.target_ess / layout.num_chains)
     check_draws_fit(draw, layout.num_chains, min(n for n in (for_ess, request.num_draws) if n is not None))
 
     rng, tuned = np.random.default_rng(request.seed), request.num_warmup != 0
-    kernel = with_tunable_metric(kernel, layout.size) if tuned else kernel
+    kernel = with_tunable_metric(kernel, free) if tuned else kernel
     with closing(Ensemble(layout, request.record, version, rng)) as ensemble:
         compiling = ensemble.compile_ahead(kernel, start_shapes(kernel, init, layout, version))
         starts = disperse(kernel, init, layout, version, rng)
+        kernel.check(starts.position)
         compiling.result()
         ensemble.states = starts
 
@@ -88,9 +89,10 @@ def _keep_draws(
     plan = Plan(
         request.target_ess, request.num_draws, thin, draw, tuner.autocorrelation_time * tuner.thin / thin
     )
-    retries = RETRIES if request.num_warmup is None and isinstance(tuner.kernel, HMC) else 0
+    retries = RETRIES if request.num_warmup is None and can_diverge(tuner.kernel) else 0
     for left in range(retries, -1, -1):
         num_warmup = ensemble.num_steps
+        ensemble.states = tuner.kernel.end_warmup(ensemble.states)
         evidence = collect(ensemble, tuner.kernel, plan, progress, give_way=left > 0)
         if left == 0 or not evidence.steps_too_large():
             break

@@ -39,8 +39,21 @@ class Layout(NamedTuple):
     superchains: np.ndarray
 
 
-def choose_layout(size: int, largest_array: int, num_chains: int | None, target_ess: float | None) -> Layout:
-    """Lay out chains on the default device, given the sizes of a position and of the work on one."""
+def choose_layout(
+    size: int, largest_array: int, num_chains: int | None, target_ess: float | None, ensemble: bool = False
+) -> Layout:
+    """Lay out chains on the default device, given the sizes of a position and of the work on one.
+
+    The chains of an `ensemble` kernel move by each other, so each group needs enough of them, all distinct.
+    """
+    if ensemble:
+        num_chains = num_chains or 2 * max(4 * size, 16)
+        return Layout(
+            size,
+            num_chains,
+            2 if num_chains % 4 == 0 and num_chains >= 8 * size + 8 else 1,
+            np.arange(num_chains),
+        )
     device = jax.default_device.value or jax.default_backend()
     on_cpu = getattr(device, "platform", device) == "cpu"
     if num_chains is None:

@@ -26,10 +26,11 @@ def log_density_is_coarse(log_density: np.ndarray) -> bool:
 
 def is_coarse(states: State, scale: np.ndarray) -> bool:
     """Whether rounding shows in the log density, or in the free coordinates beside their `scale`."""
-    points = flatten_chains(states.free)
+    points = flatten_chains(
+        jax.tree.map(lambda x: x if x.dtype.kind == "f" else np.zeros(x.shape, np.float32), states.free)
+    )
     return log_density_is_coarse(states.log_density) or bool(
-        jnp.issubdtype(points.dtype, jnp.floating)
-        and np.any(float(jnp.finfo(points.dtype).eps) * np.abs(points).min(0) > RESOLUTION * scale)
+        np.any(float(jnp.finfo(points.dtype).eps) * np.abs(points).min(0) > RESOLUTION * scale)
     )
 
 

@@ -1,7 +1,7 @@
 """`sample`: the one call from a log density to checked draws."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import closing
 from typing import Any
 
@@ -12,11 +12,15 @@ from jaxmc.core import arguments
 from jaxmc.core.host import serial_blas
 from jaxmc.core.kernel import Kernel
 from jaxmc.core.module import PyTree
+from jaxmc.core.target import NotDifferentiableError, Target
 from jaxmc.diagnostics.estimators import SamplingWarning
 from jaxmc.inference.fit import Request, fit
 from jaxmc.inference.progress import Progress
 from jaxmc.inference.result import Result
+from jaxmc.kernels.categorical import Categorical
+from jaxmc.kernels.gibbs import Gibbs
 from jaxmc.kernels.hmc import HMC
+from jaxmc.kernels.random_walk import RandomWalk
 
 DEFAULT_ESS = 1000
 """Gives each mean to about 3% of its standard deviation."""
@@ -29,6 +33,7 @@ def sample(
     key: jax.Array,
     args: tuple[Any, ...] = (),
     constraints: PyTree = None,
+    discrete: Any = None,
     kernel: Kernel | None = None,
     target_ess: float | None = None,
     num_chains: int | None = None,
@@ -46,8 +51,10 @@ def sample(
         key: One random key.
         args: Data and parameters. They are traced, so new values never recompile.
         constraints: A pytree like `init`, of `jaxmc.positive`, `jaxmc.interval(a, b)` and the like.
-        kernel: The move to tune and use, by default HMC. It is aimed at `log_density`, and keeps its own
-            args and constraints unless these are given.
+        discrete: For each discrete entry of a dictionary `init`: its number of categories, its possible values,
+            or a block for `Gibbs`. If all of `init` is discrete, one such value.
+        kernel: The move to tune and use. It is aimed at `log_density`, and keeps its own args and constraints
+            unless these are given. By default HMC, or a random walk if `log_density` has no derivative.
         target_ess: Sample until every quantity's bulk and tail ESS reach this, and R-hat passes.
             By default 1,000, unless `num_draws` is given.
         num_chains: By default 8 to 32 on a CPU, and up to 2,048 on an accelerator.
@@ -67,8 +74,13 @@ def sample(
         target_ess = DEFAULT_ESS
     if record is not None:
         arguments.function("record", record)
+    if kernel is not None and discrete is not None:
+        raise ValueError(
+            "Pass discrete= or kernel=, not both. To choose the moves of a mixed model, use jaxmc.Gibbs."
+        )
+    target = Target(log_density, args=args, constraints=constraints)
     request = Request(
-        _aimed(kernel, log_density, args, constraints),
+        _chosen(HMC, target, init, discrete) if kernel is None else _aimed(kernel, target),
         init,
         np.asarray(arguments.key_words(key)),
         None
@@ -82,19 +94,38 @@ def sample(
     )
     # Tuning meets overflow and 0 / 0 on hard targets. It checks its results, so NumPy's warnings are noise.
     with closing(Progress(progress)) as bar, serial_blas(), np.errstate(all="ignore"):
-        result = fit(request, bar)
+        try:
+            result = fit(request, bar)
+        except NotDifferentiableError:
+            if kernel is not None:
+                raise
+            result = fit(request._replace(kernel=_chosen(RandomWalk, target, init, discrete)), bar)
     for problem in result.problems:
         warnings.warn(problem, SamplingWarning, stacklevel=2)
     return result
 
 
-def _aimed(kernel: Kernel | None, log_density: Callable[..., Any], args: Any, constraints: PyTree) -> Kernel:
-    if kernel is None:
-        return HMC(log_density, args=args, constraints=constraints)
+def _chosen(continuous: type[Kernel], target: Target, init: PyTree, discrete: Any) -> Kernel:
+    """The default kernel, given the one for real parameters."""
+
+    def block(values: Any) -> Any:
+        return values if callable(values) else Categorical(target.log_density, values)
+
+    if discrete is None:
+        return continuous(target.log_density, args=target.args, constraints=target.constraints)
+    if not isinstance(discrete, Mapping):
+        return _aimed(block(discrete), target)
+    blocks: dict[Any, Any] = {name: block(values) for name, values in discrete.items()}
+    if isinstance(init, Mapping) and (rest := tuple(name for name in init if name not in discrete)):
+        blocks[rest] = continuous
+    return Gibbs(target.log_density, blocks, args=target.args, constraints=target.constraints)
+
+
+def _aimed(kernel: Kernel, target: Target) -> Kernel:
     if not isinstance(kernel, Kernel):
         raise TypeError(f"kernel must be a kernel, such as jaxmc.RandomWalk(log_density), but is {kernel!r}.")
     return kernel.replace(
-        log_density=log_density,
-        args=kernel.args if isinstance(args, tuple) and not args else args,
-        constraints=kernel.constraints if constraints is None else constraints,
+        log_density=target.log_density,
+        args=target.args or kernel.args,
+        constraints=kernel.constraints if target.constraints is None else target.constraints,
     )

@@ -4,6 +4,7 @@ from functools import partial
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.flatten_util import ravel_pytree
 from jax.tree_util import keystr
@@ -12,6 +13,7 @@ from jaxmc.adapt.window import flatten_chains
 from jaxmc.core.kernel import Kernel
 from jaxmc.core.module import PyTree
 from jaxmc.core.state import State
+from jaxmc.core.target import Target
 from jaxmc.inference.layout import Layout
 
 RADIUS = 2.0
@@ -24,37 +26,24 @@ ATTEMPTS = 40
 """Invalid starts are drawn again around valid ones this often, each time at half the distance."""
 
 
-def free_size(kernel: Kernel, init: PyTree) -> int:
-    """The number of free coordinates."""
-    free = init if kernel.constraints is None else _unconstrain.eval_shape(kernel, init)
-    return sum(leaf.size for leaf in jax.tree.leaves(free))
+def free_shapes(kernel: Kernel, init: PyTree) -> PyTree:
+    """The shapes of a position in free coordinates."""
+    return init if kernel.constraints is None else _unconstrain.eval_shape(kernel, init)
 
 
 def start_shapes(kernel: Kernel, init: PyTree, layout: Layout, version: bytes) -> State:
     """The shapes of the states that `disperse` returns."""
-    try:
-        return _evaluate.eval_shape(kernel, init, _no_offsets(kernel, layout), version)[0]
-    except (NotImplementedError, ValueError) as error:
-        if not kernel.uses_gradient:
-            raise
-        # Its value has been traced already, so the gradient is what failed.
-        raise TypeError(
-            "log_density cannot be differentiated by JAX. Rewrite it, or pass a kernel that needs no "
-            f"gradient: kernel=jaxmc.RandomWalk(log_density). JAX said: {error}"
-        ) from error
+    return _evaluate.eval_shape(kernel, init, _no_offsets(layout), version)[0]
 
 
 def disperse(kernel: Kernel, init: PyTree, layout: Layout, version: bytes, rng: np.random.Generator) -> State:
-    """A valid state for each chain. Those of a superchain share one, and the first is `init` if it can be.
-
-    A kernel that is not continuous gets no dispersal, since a nearby number may not be one of its states.
-    """
-    offsets, superchains = _no_offsets(kernel, layout), layout.superchains
+    """A valid state for each chain. Those of a superchain share one, and the first is `init` if it can be."""
+    offsets, superchains = _no_offsets(layout), layout.superchains
     num_starts = superchains.max() + 1
 
     def evaluate() -> tuple[State, np.ndarray]:
         states, round_trip = jax.device_get(_evaluate(kernel, init, offsets[superchains], version))
-        _check_init(kernel, init, round_trip)
+        check_inside(kernel, init, round_trip, "init")
         valid = np.isfinite(states.log_density)
         if states.gradient is not None:
             valid &= np.isfinite(flatten_chains(states.gradient)).all(1)
@@ -82,8 +71,8 @@ def disperse(kernel: Kernel, init: PyTree, layout: Layout, version: bytes, rng: 
     return states
 
 
-def _no_offsets(kernel: Kernel, layout: Layout) -> np.ndarray:
-    return np.zeros((layout.num_chains, layout.size if kernel.continuous else 0))
+def _no_offsets(layout: Layout) -> np.ndarray:
+    return np.zeros((layout.num_chains, layout.size))
 
 
 _unconstrain = jax.jit(Kernel.unconstrain)
@@ -92,26 +81,27 @@ _unconstrain = jax.jit(Kernel.unconstrain)
 @partial(jax.jit, static_argnums=3)
 def _evaluate(kernel: Kernel, init: PyTree, offsets: jax.Array, version: bytes) -> tuple[State, PyTree]:
     free = kernel.unconstrain(init)
-    point, unravel = ravel_pytree(free)
+    _, unravel = ravel_pytree(jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, offsets.dtype), free))
 
     def at(offset: jax.Array) -> State:
-        return kernel.evaluate(unravel(point + offset.astype(point.dtype)) if offset.size else free)
+        return kernel.evaluate(kernel.displace(free, unravel(offset)))
 
     return jax.vmap(at)(offsets), (free, kernel.constrain(free)[0])
 
 
-def _check_init(kernel: Kernel, init: PyTree, round_trip: PyTree) -> None:
+def check_inside(kernel: Target, init: PyTree, round_trip: PyTree, name: str) -> None:
+    """Raise unless `init` is finite and meets the constraints, given it in free coordinates and back."""
     frees, backs = map(jax.tree.leaves, round_trip)
     leaves = zip(jax.tree.leaves_with_path(init), kernel.constraint_list(init), frees, backs, strict=True)
     for (path, leaf), constraint, free, back in leaves:
         given = np.asarray(leaf)
         if not np.isfinite(given).all():
-            raise ValueError(f"init{keystr(path)} must be finite, but is {given}.")
+            raise ValueError(f"{name}{keystr(path)} must be finite, but is {given}.")
         if constraint is not None and not (
             np.isfinite(free).all()
             and np.allclose(back, given, 1e-2, 1e-3 * max(np.abs(given).max(initial=0), 1))
         ):
-            raise ValueError(f"init{keystr(path)} must be {constraint.describe()}, but is {given}.")
+            raise ValueError(f"{name}{keystr(path)} must be {constraint.describe()}, but is {given}.")
 
 
 def _no_start(kernel: Kernel, at_init: float) -> str:

@@ -13,6 +13,8 @@ from jaxmc.inference.mixing import Mixing, tabulate
 from jaxmc.inference.names import Names
 from jaxmc.inference.precision import log_density_is_coarse, rounds_onto_bounds
 from jaxmc.kernels.hmc import HMC
+from jaxmc.kernels.nuts import NUTS
+from jaxmc.kernels.tempering import ParallelTempering
 
 DIVERGENCE_LIMIT = 0.002
 """The share of steps that may diverge. Usually the mass that steps cannot resolve is about as large."""
@@ -22,6 +24,9 @@ FUNNEL_EBFMI, FUNNEL_DIVERGENCE_LIMIT = 0.6, 0.0002
 
 EBFMI_LIMIT = 0.3
 """The limit that Stan and ArviZ use."""
+
+LEAST_ROUND_TRIPS = 30
+"""Fewer fresh arrivals from the hottest rung could miss a peak that holds a tenth of the mass."""
 
 _REPARAMETERISE = "Reparameterise, for example by writing a hierarchy in non-centred form."
 
@@ -69,6 +74,7 @@ class Evidence(NamedTuple):
 
     def problems(self, states: State) -> Iterator[Problem]:
         """Everything that is wrong, given the chains' last `states` too."""
+        yield from self._kernel_problems(states)
         yield from self._geometry_problems()
         yield from self._stuck_problems()
         heights = self.draws.log_density
@@ -90,11 +96,27 @@ class Evidence(NamedTuple):
             yield from _mixing_problems(Names(self.draws.values), self.mixing, self.least_ess)
 
     def _ebfmi(self) -> float:
-        """Against the variance over all chains, which short chains do not understate. NaN unless HMC's."""
+        """Against the variance over all chains, which short chains do not understate. NaN with no momentum."""
         energy = self.draws.info.energy
-        if not isinstance(self.kernel, HMC) or energy.shape[1] < MIN_DRAWS:
+        if type(self.kernel) not in (HMC, NUTS) or energy.shape[1] < MIN_DRAWS:
             return np.nan
         return float(np.mean(np.diff(energy) ** 2, dtype=float) / energy.var(dtype=float))
+
+    def _kernel_problems(self, states: State) -> Iterator[Problem]:
+        if not self.kernel.exact:
+            yield Problem(
+                f"{type(self.kernel).__name__} is inexact: its draws are biased by an amount that no check here "
+                "can see. Compare with a run at a smaller step_size, or use an exact kernel.",
+                "inexact",
+            )
+        if isinstance(self.kernel, ParallelTempering):
+            trips = self.kernel.round_trips(states)
+            if trips.sum() < LEAST_ROUND_TRIPS:
+                yield Problem(
+                    f"Replicas made only {trips.sum()} round trips between the target and the hottest rung, so the "
+                    "weights of separate peaks may be wrong. Raise num_temperatures, or run longer.",
+                    "tempering",
+                )
 
     def _geometry_problems(self) -> Iterator[Problem]:
         info = self.draws.info

@@ -8,16 +8,17 @@ import jax.numpy as jnp
 
 from jaxmc.core import arguments
 from jaxmc.core.integrator import leapfrog
-from jaxmc.core.metropolis import Proposal, ScaledKernel
+from jaxmc.core.metropolis import MetropolisKernel, Proposal
 from jaxmc.core.module import PyTree, Scalar, static
 from jaxmc.core.noise import Noise, to_normal
+from jaxmc.core.scaled import ScaledKernel, draw_uniforms
 from jaxmc.core.state import State
 
 MAX_STEPS = 1024
 """The most leapfrog steps that a `trajectory_length` may ask for. It bounds the time of one move."""
 
 
-class HMC(ScaledKernel):
+class HMC(ScaledKernel, MetropolisKernel):
     """Draw a momentum, follow Hamilton's equations by leapfrog steps, and accept on the change in energy.
 
     Attributes:
@@ -57,7 +58,7 @@ class HMC(ScaledKernel):
         )
 
     def draw(self, key: jax.Array, state: State) -> Noise:
-        vector, (uniform, shrink, spread) = self.draw_uniforms(key, state, extra=3)
+        vector, (uniform, shrink, spread) = draw_uniforms(key, state, extra=3)
         spread = 1 + self._like(uniform, self.jitter) * (2 * spread.ravel()[0] - 1)
         factor = jnp.minimum(shrink / self._like(uniform, self.short_steps), 1) ** 2
         if self.num_steps is not None:

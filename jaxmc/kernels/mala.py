@@ -5,13 +5,14 @@ from typing import ClassVar
 import jax
 
 from jaxmc.core.integrator import leapfrog
-from jaxmc.core.metropolis import Proposal, ScaledKernel
+from jaxmc.core.metropolis import MetropolisKernel, Proposal
 from jaxmc.core.module import PyTree
 from jaxmc.core.noise import Noise, to_normal
+from jaxmc.core.scaled import ScaledKernel, draw_uniforms
 from jaxmc.core.state import State
 
 
-class MALA(ScaledKernel):
+class MALA(ScaledKernel, MetropolisKernel):
     """Propose `position + step_size**2 / 2 * gradient + step_size * normal`, in the metric's coordinates.
 
     That is one leapfrog step, and its change in energy is the Hastings ratio.
@@ -22,7 +23,7 @@ class MALA(ScaledKernel):
     target_acceptance: ClassVar[float] = 0.6  # The optimum in many dimensions is 0.574.
 
     def draw(self, key: jax.Array, state: State) -> Noise:
-        vector, (uniform,) = self.draw_uniforms(key, state, extra=1)
+        vector, (uniform,) = draw_uniforms(key, state, extra=1)
         return Noise((to_normal(vector), uniform))
 
     def propose(self, state: State, noise: jax.Array, shared: PyTree) -> Proposal:

@@ -36,33 +36,14 @@ class MetropolisHastings(MetropolisKernel):
         arguments.function("proposal", self.proposal)
         if self.log_proposal is not None or self.independent:
             arguments.function("log_proposal", self.log_proposal)
-        if self.constraints is not None:
-            raise ValueError(
-                "MetropolisHastings proposes on your scale, so it takes no constraints. "
-                "Return -inf from log_density outside the support."
-            )
+        self.refuse_constraints()
 
     def propose(self, state: State, noise: jax.Array, shared: PyTree) -> Proposal:
         here = state.position
-        there = _cast_like(here, self.proposal(noise) if self.independent else self.proposal(noise, here))
+        there = arguments.like("proposal", here, self.proposal(noise, *(() if self.independent else (here,))))
         return Proposal(self.evaluate(there), self._surprise(there, here), self._surprise(here, there))
 
     def _surprise(self, destination: PyTree, origin: PyTree) -> Any:
         if self.log_proposal is None:
             return 0.0
         return -jnp.sum(self.log_proposal(destination, *(() if self.independent else (origin,))))
-
-
-def _cast_like(position: PyTree, candidate: PyTree) -> PyTree:
-    expected, found = (jax.tree.map(jnp.shape, tree) for tree in (position, candidate))
-    if expected != found:
-        raise ValueError(f"proposal must return the position's shapes, {expected}, but returned {found}.")
-
-    def cast(old: jax.Array, new: Any) -> jax.Array:
-        if jnp.issubdtype(jnp.result_type(new), jnp.floating) and not jnp.issubdtype(old.dtype, jnp.floating):
-            raise TypeError(
-                f"proposal returned floats for a position of dtype {old.dtype}. Start from floats."
-            )
-        return jnp.asarray(new, old.dtype)
-
-    return jax.tree.map(cast, position, candidate)

@@ -8,15 +8,16 @@ import jax
 import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 
-from jaxmc.core.metropolis import Proposal, ScaledKernel
+from jaxmc.core.metropolis import MetropolisKernel, Proposal
 from jaxmc.core.module import PyTree, static
 from jaxmc.core.noise import Noise, to_normal
+from jaxmc.core.scaled import ScaledKernel, draw_uniforms
 from jaxmc.core.state import State
 
 _FROM_UNIFORM = {"gaussian": to_normal, "uniform": lambda uniform: 2 * uniform - 1}
 
 
-class RandomWalk(ScaledKernel):
+class RandomWalk(ScaledKernel, MetropolisKernel):
     """Propose `position + step_size * metric.apply(noise)`. Needs no gradient.
 
     Attributes:
@@ -40,7 +41,7 @@ class RandomWalk(ScaledKernel):
     def draw(self, key: jax.Array, state: State) -> Noise:
         if callable(self.noise):
             return super().draw(key, state)
-        vector, (uniform,) = self.draw_uniforms(key, state, extra=1)
+        vector, (uniform,) = draw_uniforms(key, state, extra=1)
         return Noise((_FROM_UNIFORM[self.noise](vector), uniform))
 
     def propose(self, state: State, noise: jax.Array, shared: PyTree) -> Proposal:

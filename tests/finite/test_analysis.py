@@ -2,8 +2,6 @@
 
 import itertools
 import math
-import runpy
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -22,12 +20,6 @@ def test_the_striker():
     chain = MarkovChain([[0.7, 0.3], [0.4, 0.6]], ["goal", "blank"])
     close(chain.distribution("blank", 2), [0.52, 0.48])
     close(chain.distribution([0.5, 0.5], 2), [0.565, 0.435])
-
-
-def test_the_riffle_example_matches_the_closed_form():
-    names = runpy.run_path(str(Path(__file__).parents[2] / "examples/riffle.py"))
-    close(names["distances"], names["exact"])
-    close(names["distances"][6], 0.33406099946815154)
 
 
 @given(seeds, st.integers(1, 9))

@@ -51,6 +51,28 @@ DIAGONAL = jaxmc.DiagonalMetric([1.0, 0.8, 0.5])
 LOW_RANK = jaxmc.LowRankMetric([0.8, 0.7, 0.6], [[0.8], [0.6], [0.0]], [1.7])
 DENSE = jaxmc.DenseMetric([[1.0, 0.1, 0.0], [0.6, 0.8, 0.0], [0.1, -0.2, 0.6]])
 
+WALK, LANGEVIN = partial(jaxmc.RandomWalk, step_size=0.9), partial(jaxmc.MALA, step_size=0.9)
+
+
+def draw_rate(key, position, rate):
+    return jax.random.exponential(key, (int(SHAPE),), position["rate"].dtype).sum() / rate
+
+
+def each_chain(kernel, function):
+    """An ensemble's step takes all chains at once, with one key."""
+    if not kernel.ensemble:
+        return jax.vmap(function)
+    return lambda starts, keys: function(starts, keys[0])
+
+
+def init(kernel, position):
+    return jax.vmap(kernel.init)(position) if kernel.ensemble else kernel.init(position)
+
+
+def one_start(kernel, dtype=np.float32):
+    return jax.tree.map(lambda leaf: leaf if kernel.ensemble else leaf[0], exact_draws(8, dtype))
+
+
 KERNELS = {
     "random_walk": partial(jaxmc.RandomWalk, step_size=0.8),
     "random_walk_uniform": partial(jaxmc.RandomWalk, step_size=1.5, noise="uniform", metric=DIAGONAL),
@@ -66,7 +88,22 @@ KERNELS = {
         jaxmc.HMC, step_size=1.1, trajectory_length=2.0, jitter=0.5, short_steps=0.3, frequency=1.0,
         metric=LOW_RANK, constraints=POSITIVE,
     ),
+    "barker": partial(jaxmc.Barker, step_size=1.3, metric=DENSE, constraints=POSITIVE),
+    "microcanonical": partial(jaxmc.Microcanonical, step_size=1.1, num_steps=2, metric=LOW_RANK),
+    "nuts": partial(jaxmc.NUTS, step_size=0.4, max_depth=4, metric=DIAGONAL),
+    "slice": partial(jaxmc.Slice, step_size=0.7, metric=DENSE),
+    "elliptical": partial(jaxmc.EllipticalSlice, mean=[0.2, 0, 0.5], metric=DENSE, constraints=POSITIVE),
+    "adaptive": partial(jaxmc.AdaptiveMetropolis, step_size=0.8),
+    "stretch": partial(jaxmc.Stretch, constraints=POSITIVE),
+    "cycle": partial(jaxmc.Cycle, kernels=[WALK, LANGEVIN], order="random", constraints=POSITIVE),
+    "mixture": partial(jaxmc.Mixture, kernels=[LANGEVIN, partial(jaxmc.Cycle, kernels=[WALK])], weights=[1, 3]),
+    "gibbs": partial(jaxmc.Gibbs, blocks={("pair",): LANGEVIN, "rate": WALK}, constraints=POSITIVE),
+    "gibbs_exact": partial(jaxmc.Gibbs, blocks={"pair": WALK, "rate": draw_rate}, order="random"),
+    "tempering": partial(jaxmc.ParallelTempering, kernel=WALK, inverse_temperatures=[0, 0.4, 1], width=1.5),
 }  # fmt: skip
+
+BURN_IN = {jaxmc.AdaptiveMetropolis: 60, jaxmc.ParallelTempering: 60}
+"""These keep more than a position, and an exact draw of that alone is not stationary for the rest."""
 
 
 @pytest.fixture(params=KERNELS)
@@ -76,10 +113,14 @@ def kernel(request):
 
 def assert_keeps_exact_draws_exact(kernel, through_run):
     size, starts = 100_000, exact_draws(100_000)
+    burn_in = BURN_IN.get(type(kernel), 0)
     if through_run:
-        ends = jaxmc.run(kernel, starts, key=jax.random.key(1), num_steps=5, thin=5).state.position
+        steps = 5 + burn_in
+        ends = jaxmc.run(
+            kernel, starts, key=jax.random.key(1), burn_in=burn_in, num_steps=steps, thin=steps
+        ).state.position
     else:
-        step = jax.jit(jax.vmap(lambda start, key: kernel(kernel.init(start), key).position))
+        step = jax.jit(each_chain(kernel, lambda start, key: kernel(init(kernel, start), key).position))
         ends = step(starts, jax.random.split(jax.random.key(1), size))
     assert np.mean(ends["rate"] != starts["rate"]) > 0.15, "the chains did not move"
 
@@ -95,9 +136,10 @@ def assert_keeps_exact_draws_exact(kernel, through_run):
     assert sigmas.max() < SIGMAS, f"exact draws became inexact by {sigmas.max():.1f} standard errors"
 
 
-@pytest.mark.parametrize("through_run", [False, True])
-def test_exact_draws_stay_exact(kernel, through_run):
-    assert_keeps_exact_draws_exact(kernel, through_run)
+def test_exact_draws_stay_exact(kernel):
+    assert_keeps_exact_draws_exact(kernel, through_run=True)
+    if type(kernel) not in BURN_IN:
+        assert_keeps_exact_draws_exact(kernel, through_run=False)
 
 
 class NoHastingsTerm(jaxmc.MALA):
@@ -115,6 +157,11 @@ class NoJacobian(jaxmc.RandomWalk):
         return super().constrain(free)[0], 0.0
 
 
+class LastLeaf(jaxmc.NUTS):
+    def proceed(self, search, uniforms):
+        return super().proceed(search, uniforms.at[0].set(0))
+
+
 class Frozen(jaxmc.Kernel):
     def step(self, state, key):
         return state, jaxmc.RandomWalk(self.log_density, args=self.args).step(state, key)[1]
@@ -127,6 +174,8 @@ class Frozen(jaxmc.Kernel):
         (partial(WarmMomentum, step_size=0.5, num_steps=3), "inexact"),
         (partial(NoJacobian, step_size=0.8, constraints=POSITIVE), "inexact"),
         (partial(jaxmc.MetropolisHastings, proposal=drift, log_proposal=None), "inexact"),
+        (partial(LastLeaf, step_size=0.6, max_depth=3), "inexact"),
+        (partial(jaxmc.Gibbs, blocks={"pair": WALK, "rate": lambda *a: 1.02 * draw_rate(*a)}), "inexact"),
         (Frozen, "did not move"),
     ],
 )
@@ -137,29 +186,33 @@ def test_a_broken_kernel_fails(broken, complaint):
 
 def test_cached_values_equal_fresh_ones(kernel):
     state = jaxmc.run(kernel, exact_draws(64), key=jax.random.key(0), num_steps=10).state
-    chex.assert_trees_all_close(state, jax.jit(jax.vmap(kernel.init))(state.position), rtol=1e-3, atol=1e-4)
+    fresh = jax.jit(jax.vmap(kernel.init))(state.position)
+    chex.assert_trees_all_close(
+        state._replace(memory=None), fresh._replace(memory=None), rtol=1e-3, atol=1e-4
+    )
 
 
 @pytest.mark.parametrize(("x64", "dtype"), [(False, np.float32), (True, np.float32), (True, np.float64)])
 def test_structure_and_dtype_are_stable(kernel, x64, dtype):
-    position = jax.tree.map(lambda leaf: leaf[0], exact_draws(1, dtype))
+    position = one_start(kernel, dtype)
     with jax.enable_x64(x64), jax.numpy_rank_promotion("raise"):
-        state = jax.eval_shape(kernel.init, position)
+        state = jax.eval_shape(partial(init, kernel), position)
         moved, info = jax.eval_shape(kernel.step, state, jax.random.key(0))
     chex.assert_trees_all_equal_shapes_and_dtypes(state, moved)
     chex.assert_trees_all_equal_shapes_and_dtypes(position, moved.position)
     assert moved.log_density.dtype == dtype
-    assert all(leaf.shape == () for leaf in info)
+    assert all(jnp.shape(leaf) == moved.log_density.shape for leaf in info)
 
 
 def test_jit_vmap_and_scan_agree_with_plain_calls(kernel):
-    starts, keys = exact_draws(3), jax.random.split(jax.random.key(2), (3, 2))
+    starts = jax.tree.map(lambda leaf: np.stack([0.5 * leaf, leaf, 2 * leaf]), one_start(kernel))
+    keys = jax.random.split(jax.random.key(2), (3, 2))
 
     def chain(kernel, start, keys):
-        return jax.lax.scan(lambda state, key: (kernel(state, key), None), kernel.init(start), keys)[0]
+        return jax.lax.scan(lambda state, key: (kernel(state, key), None), init(kernel, start), keys)[0]
 
     batched = jax.jit(jax.vmap(chain, (None, 0, 0)))(kernel, starts, keys)
-    state = kernel.init(jax.tree.map(lambda leaf: leaf[1], starts))
+    state = jax.jit(init)(kernel, one_start(kernel))
     for key in keys[1]:
         state = kernel(state, key)
     chex.assert_trees_all_close(state, jax.tree.map(lambda leaf: leaf[1], batched), rtol=1e-3, atol=1e-4)
@@ -168,9 +221,13 @@ def test_jit_vmap_and_scan_agree_with_plain_calls(kernel):
 def test_new_data_and_step_size_do_not_retrace(kernel):
     chex.clear_trace_counter()
     step = jax.jit(chex.assert_max_traces(lambda kernel, state, key: kernel(state, key), n=1))
-    state = jax.jit(jaxmc.Kernel.init)(kernel, jax.tree.map(lambda leaf: leaf[0], exact_draws(1)))
+    state = jax.jit(init)(kernel, one_start(kernel))
     changed = kernel.replace(args=(np.float32(0.01),))
     if hasattr(kernel, "step_size"):
         changed = changed.replace(step_size=jnp.float32(0.05))
     step(kernel, state, jax.random.key(0))
-    assert step(changed, state, jax.random.key(0)).log_density > state.log_density
+    fresh = jax.jit(init)(changed, one_start(kernel))
+    moved = step(changed, fresh, jax.random.key(0))
+    expected = jax.jit(init)(changed, moved.position).log_density
+    np.testing.assert_allclose(moved.log_density, expected, rtol=1e-4, atol=1e-4)
+    assert np.all(fresh.log_density > state.log_density)

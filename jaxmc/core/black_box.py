@@ -1,0 +1,85 @@
+"""A log density that JAX cannot trace."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxmc.core import arguments
+from jaxmc.core.module import PyTree
+
+
+def black_box(function: Callable[..., Any], *, vectorized: bool = False) -> Callable[..., jax.Array]:
+    """Wrap a plain Python or NumPy `function(position, *args)` as a log density with no gradient.
+
+    It is called on the host with NumPy arrays, floats as float64, and possibly from several threads. It must
+    depend only on its arguments.
+
+    Args:
+        vectorized: The function takes many positions at once, on a leading axis, and returns a vector.
+    """
+    arguments.function("function", function)
+
+    @functools.cache  # One callback for each layout, so that a second run finds its compiled program.
+    def callback(structure: Any, dtypes: tuple[np.dtype, ...]) -> Callable[..., np.ndarray]:
+        def on_host(marker: Any, *words: Any) -> np.ndarray:
+            position, args = structure.unflatten(list(map(_decoded, words, dtypes[1:])))
+            values = _mapped(function, vectorized, position, args, marker.ndim)
+            return np.ascontiguousarray(values[..., None], dtypes[0]).view(np.uint32)
+
+        return on_host
+
+    def log_density(position: PyTree, *args: Any) -> jax.Array:
+        # Numbers cross as bytes: the thread that runs a callback would round float64 unless 64-bit mode is global.
+        leaves, structure = jax.tree.flatten(jax.tree.map(jnp.asarray, (position, args)))
+        dtype = jnp.result_type(jnp.float32, *jax.tree.leaves(position))
+        on_host = callback(structure, (dtype, *(leaf.dtype for leaf in leaves)))
+        shape = jax.ShapeDtypeStruct((dtype.itemsize // 4,), jnp.uint32)
+        words = [_no_derivative(leaf)[..., None].view(jnp.uint8) for leaf in leaves]
+        return jax.pure_callback(on_host, shape, 0, *words, vmap_method="expand_dims").view(dtype)[0]
+
+    return log_density
+
+
+def _mapped(
+    function: Callable[..., Any], vectorized: bool, position: PyTree, args: Any, axes: int
+) -> np.ndarray:
+    """Each vmap has added a leading axis to everything, of length 1 where it does not vary."""
+    batch = np.broadcast_shapes(*(leaf.shape[:axes] for leaf in jax.tree.leaves((position, args))))
+    size = math.prod(batch)
+
+    def rows(leaf: np.ndarray) -> np.ndarray:
+        return np.broadcast_to(leaf, batch + leaf.shape[axes:]).reshape(size, *leaf.shape[axes:])
+
+    position = jax.tree.map(lambda leaf: rows(leaf).copy(), position)
+    if vectorized and all(leaf.shape[:axes] == (1,) * axes for leaf in jax.tree.leaves(args)):
+        values = function(position, *jax.tree.map(lambda leaf: leaf[(0,) * axes], args))
+    else:
+        position = jax.tree.map(lambda leaf: leaf[:, None], position) if vectorized else position
+        leaves, structure = jax.tree.flatten((position, *jax.tree.map(rows, args)))
+        values = [function(*structure.unflatten(row)) for row in zip(*leaves, strict=True)]
+    values = np.asarray(values)
+    if values.size != size or values.dtype.kind not in "biuf":
+        raise ValueError(
+            f"A black box must return one number for each position, but for {size} returned {values.shape}."
+        )
+    return values.reshape(batch)
+
+
+def _decoded(words: Any, dtype: np.dtype) -> np.ndarray:
+    array = np.ascontiguousarray(words).view(dtype)[..., 0]
+    return array.astype(float) if dtype.kind == "f" else array
+
+
+@jax.custom_jvp
+def _no_derivative(leaf: jax.Array) -> jax.Array:
+    return leaf
+
+
+@_no_derivative.defjvp
+def _(primals: Any, tangents: Any) -> Any:
+    raise NotImplementedError("A black box has no derivative.")

@@ -1,0 +1,67 @@
+"""Plain Monte Carlo."""
+
+import warnings
+from collections.abc import Callable
+
+import jax
+import numpy as np
+
+from jaxmc.core import arguments
+from jaxmc.core.estimate import Estimate
+from jaxmc.core.module import PyTree
+from jaxmc.diagnostics.estimators import SamplingWarning
+from jaxmc.direct.batches import batches
+from jaxmc.direct.pareto import tail_shape
+
+HEAVY_TAIL, CHECKED = 0.5, 16
+"""From this Pareto shape the variance is infinite. The first few quantities are checked for it."""
+
+
+def monte_carlo(
+    f: Callable[[PyTree], PyTree],
+    draw: Callable[[jax.Array], PyTree],
+    *,
+    key: jax.Array,
+    num_draws: int = 100_000,
+) -> Estimate:
+    """The mean of `f(draw(key))` over independent draws, with its standard error by the central limit theorem.
+
+    `f` may return any pytree. Memory does not grow with `num_draws`. A tail too heavy for that theorem gives a
+    `SamplingWarning`.
+    """
+    arguments.function("f", f)
+    arguments.function("draw", draw)
+    count, first, second = 0, 0.0, 0.0
+    for batch in batches(lambda key: f(draw(key)), key, arguments.count("num_draws", num_draws, least=2)):
+        leaves, structure = jax.tree.flatten(batch)
+        values = np.concatenate([leaf.reshape(len(leaf), -1) for leaf in leaves], 1, dtype=float)
+        if not np.isfinite(values).all():
+            raise ValueError("f is NaN or infinite at some draws, so it has no mean.")
+        if not count:
+            centre = values.mean(0)  # Sums about it lose no digits.
+            _check_tails(abs(values - centre)[:, :CHECKED])
+        values -= centre
+        count, first, second = count + len(values), first + values.sum(0), second + (values**2).sum(0)
+
+    def shaped(flat: np.ndarray) -> PyTree:
+        parts = np.split(flat, np.cumsum([leaf[0].size for leaf in leaves])[:-1])
+        return structure.unflatten(
+            [part.reshape(leaf.shape[1:])[()] for part, leaf in zip(parts, leaves, strict=True)]
+        )
+
+    variance = np.maximum(second - first**2 / count, 0) / (count - 1)
+    return Estimate(shaped(centre + first / count), shaped(np.sqrt(variance / count)))
+
+
+def _check_tails(deviations: np.ndarray) -> None:
+    if (
+        len(deviations) >= 1000
+        and (shape := max(map(tail_shape, deviations.T), default=0))
+        > HEAVY_TAIL + 3 / len(deviations) ** 0.25
+    ):
+        warnings.warn(
+            f"f has so heavy a tail (Pareto shape {shape:.2f}) that its variance is probably infinite. The "
+            "standard error is then too small, and from a shape of 1 there is no mean.",
+            SamplingWarning,
+            stacklevel=3,
+        )

@@ -1,0 +1,56 @@
+"""Independent draws in compiled batches, brought to the host."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxmc.core import arguments
+from jaxmc.core.module import PyTree
+from jaxmc.core.noise import chain_keys, scramble, step_key
+from jaxmc.core.target import Target
+
+BATCH_NUMBERS = 2**18
+"""About how many numbers a batch returns."""
+
+
+def batches(draw: Callable[[jax.Array], PyTree], key: jax.Array, total: int) -> Iterator[PyTree]:
+    """`draw(key)` for `total` keys, in pieces with a leading axis."""
+    words = arguments.generator(key).integers(2**32, size=2, dtype=np.uint32)
+    numbers = sum(
+        leaf.size for leaf in jax.tree.leaves(jax.eval_shape(lambda key: draw(key), jax.random.key(0)))
+    )
+    size = min(max(BATCH_NUMBERS // max(numbers, 1), 1), total)
+    batch = jax.jit(
+        lambda words, index: jax.vmap(draw)(chain_keys(step_key(scramble(words), index), (size,)))
+    )
+    for index, done in enumerate(range(0, total, size)):
+        yield jax.tree.map(lambda leaf, left=total - done: np.asarray(leaf)[:left], batch(words, index))
+
+
+def weighed(log_density: Any, args: Any, proposal: Any, log_proposal: Any) -> Callable[[jax.Array], Any]:
+    """A function from a key to a proposal, its log density, and the log density of proposing it."""
+    arguments.function("proposal", proposal)
+    arguments.function("log_proposal", log_proposal)
+    target = Target(log_density, args=args)
+
+    def draw(key: jax.Array) -> Any:
+        position = proposal(key)
+        return position, target.free_log_density(position), jax.numpy.sum(log_proposal(position))
+
+    return draw
+
+
+def log_ratios(log_density: np.ndarray, log_proposal: np.ndarray) -> np.ndarray:
+    """The log of the target over the proposal. As in a Metropolis test, a NaN density is outside the support."""
+    if not np.isfinite(log_proposal).all():
+        raise ValueError("log_proposal is not finite at a point that proposal drew, so the two do not match.")
+    if (log_density == np.inf).any():
+        raise ValueError("log_density is +inf at a proposed point.")
+    return np.where(np.isnan(log_density), -np.inf, log_density.astype(float) - log_proposal)
+
+
+def joined(pieces: list[PyTree]) -> PyTree:
+    """Batches, as one."""
+    return jax.tree.map(lambda *leaves: np.concatenate(leaves), *pieces)

@@ -1,0 +1,81 @@
+"""Importance sampling."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxmc.core import arguments
+from jaxmc.core.estimate import Estimate
+from jaxmc.core.memory import check_draws_fit
+from jaxmc.core.module import PyTree
+from jaxmc.diagnostics.estimators import SamplingWarning
+from jaxmc.direct.batches import batches, joined, log_ratios, weighed
+from jaxmc.direct.pareto import pareto_smooth
+
+
+class Weighted(NamedTuple):
+    """Draws from a proposal, weighted to stand for the target.
+
+    Attributes:
+        draws: Leaves are shaped (draw, ...).
+        log_weights: Pareto smoothed, and normalised.
+        pareto_k: The shape of the weights' tail. Above 0.7, estimates cannot be trusted.
+        ess: The effective sample size, 1 / sum(weights**2).
+        log_evidence: The log of the target's integral, if `log_proposal` is normalised. From the raw weights.
+    """
+
+    draws: PyTree
+    log_weights: np.ndarray
+    pareto_k: float
+    ess: float
+    log_evidence: Estimate
+
+    def mean(self, f: Callable[[PyTree], PyTree] = lambda position: position) -> Estimate:
+        """The target's mean of `f`, with its standard error."""
+        weights = np.exp(self.log_weights)
+        values = jax.tree.map(lambda leaf: np.asarray(leaf, float)[weights > 0], jax.vmap(f)(self.draws))
+        weights = weights[weights > 0]
+        means = jax.tree.map(lambda leaf: np.tensordot(weights, leaf, 1)[()], values)
+        return Estimate(
+            means,
+            jax.tree.map(
+                lambda leaf, mean: np.sqrt(np.tensordot(weights**2, (leaf - mean) ** 2, 1)), values, means
+            ),
+        )
+
+
+def importance_sample(
+    log_density: Callable[..., Any],
+    proposal: Callable[[jax.Array], PyTree],
+    log_proposal: Callable[[PyTree], Any],
+    *,
+    key: jax.Array,
+    args: tuple[Any, ...] = (),
+    num_draws: int = 10_000,
+) -> Weighted:
+    """Weigh draws of `proposal(key)`, whose log density is `log_proposal(position)`, by the target.
+
+    Weights too heavy-tailed to trust give a `SamplingWarning`.
+    """
+    draw, num_draws = (
+        weighed(log_density, args, proposal, log_proposal),
+        arguments.count("num_draws", num_draws, 2),
+    )
+    check_draws_fit(jax.eval_shape(draw, jax.random.key(0)), 1, num_draws)
+    draws, *densities = joined(list(batches(draw, key, num_draws)))
+    logs = log_ratios(*densities)
+    if logs.max() == -np.inf:
+        raise ValueError(f"None of {num_draws:,} proposals is inside the support of log_density.")
+    (smoothed, shape), raw = pareto_smooth(logs), np.exp(logs - logs.max())
+    if shape > (limit := min(1 - 1 / np.log10(num_draws), 0.7)):
+        warnings.warn(
+            f"The weights' Pareto k is {shape:.2f}, above {limit:.2f}, so estimates and their errors cannot be "
+            "trusted. Use a proposal that is nearer the target, with heavier tails.",
+            SamplingWarning,
+            stacklevel=2,
+        )
+    evidence = Estimate(logs.max() + np.log(raw.mean()), raw.std(ddof=1) / raw.mean() / np.sqrt(num_draws))
+    return Weighted(draws, smoothed, shape, 1 / np.exp(2 * smoothed).sum(), evidence)

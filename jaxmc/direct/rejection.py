@@ -1,0 +1,70 @@
+"""Rejection sampling."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxmc.core import arguments
+from jaxmc.core.memory import check_draws_fit
+from jaxmc.core.module import PyTree
+from jaxmc.diagnostics.estimators import SamplingWarning
+from jaxmc.direct.batches import batches, joined, log_ratios, weighed
+
+
+class Accepted(NamedTuple):
+    """Exact, independent draws, shaped (draw, ...), and the share of `num_proposals` that they are."""
+
+    draws: PyTree
+    acceptance_rate: float
+    num_proposals: int
+
+
+def rejection_sample(
+    log_density: Callable[..., Any],
+    proposal: Callable[[jax.Array], PyTree],
+    log_proposal: Callable[[PyTree], Any],
+    log_bound: float,
+    *,
+    key: jax.Array,
+    args: tuple[Any, ...] = (),
+    num_draws: int = 1000,
+    max_proposals: int = 10_000_000,
+) -> Accepted:
+    """Keep each `proposal(key)` with chance exp(log_density - log_proposal - log_bound).
+
+    A proposal for which that exceeds 1 is an error. After `max_proposals`, the draws so far are returned with a
+    `SamplingWarning`.
+    """
+    draw, rng = weighed(log_density, args, proposal, log_proposal), arguments.generator(key).spawn(1)[0]
+    log_bound, wanted = (
+        arguments.real_array("log_bound", log_bound, 0),
+        arguments.count("num_draws", num_draws),
+    )
+    check_draws_fit(jax.eval_shape(draw, jax.random.key(0)), 1, wanted)
+    pieces, found, tried = [], 0, 0
+    for positions, target, proposed in batches(draw, key, arguments.count("max_proposals", max_proposals)):
+        excess = log_ratios(target, proposed) - log_bound
+        rounding = 8 * np.finfo(target.dtype).eps * (1 + abs(proposed) + abs(log_bound))
+        if (excess > rounding).any():
+            where = jax.tree.map(lambda leaf, worst=excess.argmax(): leaf[worst].tolist(), positions)
+            raise ValueError(
+                f"The envelope is violated: log_density - log_proposal is {excess.max() + log_bound:.6g} at "
+                f"{where}, above log_bound, {log_bound:.6g}. Raise log_bound, or widen the proposal."
+            )
+        kept = np.flatnonzero(-rng.exponential(size=len(excess)) < excess)[: wanted - found]
+        pieces.append(jax.tree.map(lambda leaf, kept=kept: leaf[kept], positions))
+        found += len(kept)
+        tried += int(kept[-1]) + 1 if found == wanted else len(excess)
+        if found == wanted:
+            break
+    else:
+        warnings.warn(
+            f"Only {found:,} of {wanted:,} draws were accepted in {tried:,} proposals. Lower log_bound if it is "
+            "slack, raise max_proposals, or use jaxmc.sample.",
+            SamplingWarning,
+            stacklevel=2,
+        )
+    return Accepted(joined(pieces), found / tried, tried)

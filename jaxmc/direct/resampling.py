@@ -1,0 +1,96 @@
+"""New sets of draws from old ones."""
+
+import math
+from collections.abc import Callable
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxmc.core import arguments
+from jaxmc.core.memory import check_draws_fit
+from jaxmc.core.module import PyTree
+from jaxmc.core.noise import chain_keys
+from jaxmc.diagnostics.estimators import ess
+
+PREDICTED_AT_ONCE = 256
+"""Draws in a batch of `predict`. It bounds the memory of what the user's function computes on the way."""
+
+
+def resample(
+    draws: PyTree,
+    *,
+    key: jax.Array,
+    num_draws: int | None = None,
+    log_weights: Any = None,
+    method: Literal["multinomial", "systematic"] = "multinomial",
+) -> PyTree:
+    """Draw with replacement from the empirical distribution on the leading axis, as many as it has by default.
+
+    "multinomial" draws are independent, as a bootstrap needs. "systematic" ones keep their order, and repeat
+    each row within one of its expected number of times.
+    """
+    draws, rng = jax.tree.map(np.asarray, draws), arguments.generator(key)
+    (size,) = leading_shape("draws", draws, 1)
+    logs = np.zeros(size) if log_weights is None else np.asarray(log_weights, float)
+    if logs.shape != (size,) or not np.isfinite(logs.max()):
+        raise ValueError(f"log_weights must be {size} numbers with no NaN or +inf, and not all -inf.")
+    if method not in ("multinomial", "systematic"):
+        raise ValueError(f"method must be 'multinomial' or 'systematic', but is {method!r}.")
+    count = size if num_draws is None else arguments.count("num_draws", num_draws)
+    check_draws_fit(jax.tree.map(lambda leaf: leaf[0, ...], draws), 1, count)
+    rows = systematic(logs, count, rng) if method == "systematic" else _rows_at(logs, rng.random(count))
+    return jax.tree.map(lambda leaf: leaf[rows], draws)
+
+
+def thin(draws: PyTree) -> PyTree:
+    """Keep one draw in every autocorrelation time of the slowest quantity, from (chain, draw, ...).
+
+    What is left is nearly independent. It saves memory and later work, and never improves an estimate.
+    """
+    chains, length = leading_shape("draws", draws, 2)
+    varying = [np.reshape(leaf, (chains, length, -1)) for leaf in map(np.asarray, jax.tree.leaves(draws))]
+    varying = [leaf[..., (leaf != leaf[0, 0]).any((0, 1))] for leaf in varying]
+    least = min(np.min(ess(leaf, method), initial=np.inf) for leaf in varying for method in ("bulk", "tail"))
+    if np.isnan(least):
+        raise ValueError("The autocorrelation of these draws cannot be measured, so they cannot be thinned.")
+    interval = min(max(math.ceil(chains * length / least - 0.25), 1), length)
+    return jax.tree.map(lambda leaf: leaf[:, (length - 1) % interval :: interval], draws)
+
+
+def predict(
+    simulate: Callable[..., PyTree], draws: PyTree, *, key: jax.Array, args: tuple[Any, ...] = ()
+) -> PyTree:
+    """Posterior predictive draws: `simulate(key, position, *args)` at each of (chain, draw, ...), with its own key."""
+    arguments.function("simulate", simulate)
+    arguments.key_words(key)
+    shape = leading_shape("draws", draws, 2)
+    rows = jax.tree.map(lambda leaf: jnp.reshape(leaf, (-1, *leaf.shape[2:])), draws)
+    inputs = chain_keys(key, (math.prod(shape),)), rows
+    check_draws_fit(
+        jax.eval_shape(lambda inputs: simulate(*jax.tree.map(lambda x: x[0], inputs), *args), inputs), *shape
+    )
+    results = jax.lax.map(lambda pair: simulate(*pair, *args), inputs, batch_size=PREDICTED_AT_ONCE)
+    return jax.tree.map(lambda leaf: leaf.reshape(*shape, *leaf.shape[1:]), results)
+
+
+def systematic(log_weights: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
+    """The rows at evenly spaced points of the cumulative weights."""
+    return _rows_at(log_weights, (rng.random() + np.arange(count)) / count)
+
+
+def leading_shape(name: str, tree: PyTree, axes: int) -> tuple[int, ...]:
+    """The first axes, which all leaves must share."""
+    shapes = [np.shape(leaf) for leaf in jax.tree.leaves(tree)]
+    if len({shape[:axes] for shape in shapes}) != 1 or len(shapes[0]) < axes or 0 in shapes[0][:axes]:
+        wanted = "(chain, draw, ...)" if axes == 2 else "(draw, ...)"
+        raise ValueError(
+            f"Every leaf of {name} must be an array shaped {wanted}, but their shapes are {shapes[:8]}."
+        )
+    return shapes[0][:axes]
+
+
+def _rows_at(log_weights: np.ndarray, shares: np.ndarray) -> np.ndarray:
+    totals = np.cumsum(np.exp(log_weights - log_weights.max()))
+    return np.searchsorted(totals / totals[-1], np.minimum(shares, 1 - 2**-53), "right")

@@ -1,0 +1,44 @@
+"""The Barker proposal (Livingstone and Zanella, 2022)."""
+
+from typing import ClassVar
+
+import jax
+import jax.numpy as jnp
+from jax.flatten_util import ravel_pytree
+
+from jaxmc.core.metropolis import MetropolisKernel, Proposal
+from jaxmc.core.module import PyTree
+from jaxmc.core.noise import Noise, to_normal
+from jaxmc.core.scaled import ScaledKernel, draw_uniforms
+from jaxmc.core.state import State
+
+
+class Barker(ScaledKernel, MetropolisKernel):
+    """Draw a random-walk step, and let the gradient choose the sign of each coordinate.
+
+    The gradient never sets the length, so a step size that is too large for some coordinates does less harm
+    than in MALA.
+    """
+
+    uses_gradient: ClassVar[bool] = True
+    target_acceptance: ClassVar[float] = 0.45
+
+    def draw(self, key: jax.Array, state: State) -> Noise:
+        first, second = jax.random.split(key)
+        vector, (uniform,) = draw_uniforms(first, state, extra=1)
+        return Noise(((to_normal(vector), draw_uniforms(second, state, extra=0)[0]), uniform))
+
+    def propose(self, state: State, noise: tuple[jax.Array, jax.Array], shared: PyTree) -> Proposal:
+        def slope(state: State) -> jax.Array:
+            return self.metric.transpose(ravel_pytree(state.gradient)[0])
+
+        (normal, coins), (point, unravel) = noise, ravel_pytree(state.free)
+        jump, here = jnp.asarray(self.step_size, point.dtype) * normal, slope(state)
+        jump = jnp.where(coins < jax.nn.sigmoid(jump * here), jump, -jump)
+        candidate = self.evaluate(unravel(point + self.metric.apply(jump)))
+        # Both surprises in one sum, at one logarithm for each coordinate.
+        forward, backward = -jump * here, jump * slope(candidate)
+        ratio = (1 + jnp.exp(-abs(forward))) / (1 + jnp.exp(-abs(backward)))
+        return Proposal(
+            candidate, jnp.sum(jnp.maximum(forward, 0) - jnp.maximum(backward, 0) + jnp.log(ratio))
+        )

@@ -1,0 +1,144 @@
+"""Kernels for an array whose entries each take one of a few values."""
+
+import numbers
+from dataclasses import KW_ONLY
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxmc.core import arguments
+from jaxmc.core.module import PyTree, static
+from jaxmc.core.state import Info, State
+from jaxmc.kernels.discrete import SiteKernel, at, choose, put
+
+MOST_VALUES = 100_000
+"""Each is evaluated in every move."""
+
+
+class _Valued(SiteKernel):
+    """`values` lists what an entry may be, or is their number k, for 0 to k - 1.
+
+    `change(position, site, value, *args)` is for setting one entry to another value.
+    """
+
+    values: Any = static(default=2)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        values = (
+            range(arguments.count("values", self.values, 2))
+            if isinstance(self.values, numbers.Number)
+            else self.values
+        )
+        if not hasattr(values, "__len__") or not 2 <= len(values) <= MOST_VALUES:
+            raise ValueError(
+                f"values must list 2 to {MOST_VALUES:,} numbers, but is {self.values!r}. For more, use jaxmc.Neighbours."
+            )
+        listed = np.asarray(values)
+        if listed.ndim != 1 or listed.dtype.kind not in "biuf" or len(set(listed.tolist())) < len(listed):
+            raise ValueError(f"values must be distinct numbers, but is {self.values!r}.")
+        self._set(values=tuple(listed.tolist()))
+
+    def options(self, position: jax.Array) -> jax.Array:
+        """The values, with the position's dtype."""
+        options = np.asarray(self.values).astype(position.dtype)
+        if not np.allclose(options, self.values):
+            raise TypeError(f"A position of dtype {position.dtype} cannot hold the values {self.values[:8]}.")
+        return jnp.asarray(options)
+
+    def other(self, position: jax.Array, site: jax.Array, shift: jax.Array) -> jax.Array:
+        """The value `shift` places after the one at `site`, going round."""
+        options = self.options(position)
+        return options[((options == at(position, site)[..., None]).argmax(-1) + shift) % len(options)]
+
+    def gains(self, state: State, sites: jax.Array, values: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """`gain` for each of several moves, with -inf for one that leaves the support."""
+        gains, after = jax.vmap(lambda site, value: self.gain(state, site, value, (site, value)))(
+            sites, values
+        )
+        return jnp.where(jnp.isfinite(gains), gains, -jnp.inf), after
+
+    def displace(self, free: PyTree, offsets: PyTree) -> PyTree:
+        shifts = jnp.round(offsets.ravel() * len(self.values) / 4).astype(jnp.int32)
+        moved = jax.vmap(self.other, (None, 0, 0))(free, jnp.arange(free.size), shifts).reshape(free.shape)
+        return jnp.where(shifts.reshape(free.shape) == 0, free, moved)
+
+    def check(self, positions: PyTree) -> None:
+        given = np.asarray(positions)
+        if (stray := given[~np.isin(given, np.asarray(self.options(given)))]).size:
+            raise ValueError(
+                f"The position holds {stray[0]}, which is not among the values {self.values[:8]}. Set values=."
+            )
+        super().check(positions)
+
+
+class Categorical(_Valued):
+    """Gibbs sampling by enumeration: draw each entry from its exact conditional over `values`.
+
+    A step sweeps all sites in order, unless `num_moves` asks for that many at random.
+    `change(position, site, value, *args)` is for setting one entry to another value.
+    """
+
+    _: KW_ONLY
+    num_moves: int | None = static(default=None)
+
+    def update(self, state: State, sites: jax.Array, uniform: jax.Array) -> tuple[State, Info]:
+        site, count = choose(sites[0], state.position.size), len(self.values)
+        values = jax.vmap(self.other, (None, None, 0))(state.position, site, jnp.arange(count))
+        gains, after = self.gains(state, jnp.full(count - 1, site), values[1:])
+        choice = _draw_index(jnp.pad(gains, (1, 0)), uniform[0])
+        after = jnp.append(state.log_density, after)[choice]
+        info = Info(1.0, choice != 0, False, -after, (count - 1) * (self.change is None))
+        return State(put(state.position, site, values[choice]), after), info
+
+
+class BitFlip(_Valued):
+    """Propose another value for one entry at random, and test it. For spins, pass `values=(-1, 1)`.
+
+    One proposal in (size + 1) changes nothing, so the chain is never periodic.
+    `change(position, site, value, *args)` is for setting one entry to another value.
+    """
+
+    def update(self, state: State, sites: jax.Array, uniform: jax.Array) -> tuple[State, Info]:
+        size = state.position.size
+        site, shift = choose(sites[0], size), 1 + choose(sites[1], len(self.values) - 1)
+        value, rest = self.other(state.position, site, shift), uniform[1] < 1 / (size + 1)
+        return self.attempt(state, site, value, (site, value), uniform[0], jnp.where(rest, -jnp.inf, 0))
+
+
+class Informed(_Valued):
+    """Weigh every change of one entry by its effect, propose one, and test it (Zanella, 2020).
+
+    A move costs two evaluations for each possible change, and pays where most changes would be rejected.
+    `change(position, site, value, *args)` is for setting one entry to another value.
+    """
+
+    def update(self, state: State, sites: jax.Array, uniform: jax.Array) -> tuple[State, Info]:
+        places, shifts = np.divmod(
+            np.arange(state.position.size * (len(self.values) - 1)), len(self.values) - 1
+        )
+
+        def weigh(state: State) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array]:
+            values = jax.vmap(self.other, (None, 0, 0))(state.position, places, shifts + 1)
+            gains, after = self.gains(state, places, values)
+            # Barker's weights. Staying put is the last option, so the chain is never periodic.
+            return values, gains, after, jax.nn.log_sigmoid(jnp.pad(gains, (0, 1)))
+
+        values, gains, after, weights = weigh(state)
+        choice = _draw_index(weights, uniform[1])
+        site, value = (
+            jnp.asarray(places)[choice],
+            values[choice],
+        )  # Staying put is out of range, and rejected.
+        back = weigh(State(put(state.position, site, value), after[choice]))[3]
+        correction = jax.nn.logsumexp(weights) - jax.nn.logsumexp(back) - gains[choice]
+        correction = jnp.where(choice < len(places), correction, -jnp.inf)
+        state, info = self.attempt(state, site, value, (site, value), uniform[0], correction)
+        return state, info._replace(num_evaluations=(2 * len(places) + 1) * (self.change is None))
+
+
+def _draw_index(log_weights: jax.Array, uniform: jax.Array) -> jax.Array:
+    totals = jnp.cumsum(jnp.exp(log_weights - log_weights.max()))
+    return (totals < uniform * totals[-1]).sum()

@@ -1,0 +1,163 @@
+"""Cycles and mixtures of kernels that share one target."""
+
+from collections.abc import Sequence
+from dataclasses import KW_ONLY
+from functools import partial
+from typing import Any, Literal, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxmc.core import arguments
+from jaxmc.core.composite import Composite, Report
+from jaxmc.core.kernel import Kernel
+from jaxmc.core.module import PyTree, static
+from jaxmc.core.noise import Noise
+from jaxmc.core.state import Info, State, averaged, empty_info, merged
+
+
+class Sequential(Composite):
+    """Parts that move one after another. Subclasses say in which order, and what each one sees."""
+
+    def sequence(self, key: jax.Array) -> jax.Array | None:
+        """The parts to move in one step, for all chains. None means each in turn."""
+        raise NotImplementedError
+
+    def aim(self, index: int, state: State) -> Kernel:
+        """A part, with its target."""
+        return self.parts[index].aimed(self)
+
+    def enter(self, index: int, part: Kernel, state: State) -> State:
+        """The state that an aimed part sees, without its gradient or memory."""
+        return state._replace(memory=None)
+
+    def leave(self, index: int, state: State, moved: State) -> State:
+        """The whole state, after a part has moved."""
+        return moved._replace(gradient=None, memory=state.memory)
+
+    def evaluate(self, free: PyTree) -> State:
+        state = super().evaluate(free)
+        parts = [self.aim(index, state) for index in range(len(self.parts))]
+        entered = (part.evaluate(self.enter(index, part, state).free) for index, part in enumerate(parts))
+        return state._replace(memory=tuple(map(Report.at, entered)))
+
+    def draw(self, key: jax.Array, state: State) -> Noise:
+        choice, *keys = jax.random.split(key, len(self.parts) + 1)
+        noises = [
+            part.draw(key, report.state)
+            for part, key, report in zip(self.parts, keys, state.memory, strict=True)
+        ]
+        return Noise(
+            [noise.own for noise in noises], ([noise.shared for noise in noises], self.sequence(choice))
+        )
+
+    def move(self, state: State, noise: Noise) -> tuple[State, Info]:
+        shared, order = noise.shared
+        moves = [partial(self._move_part, k, Noise(own, shared[k])) for k, own in enumerate(noise.own)]
+        carry = state, empty_info(state)
+        if order is None:
+            for move in moves:
+                carry = move(carry)
+        else:
+            carry = jax.lax.fori_loop(
+                0, len(order), lambda k, carry: jax.lax.switch(order[k], moves, carry), carry
+            )
+        state, total = carry
+        return state, averaged(total, len(moves if order is None else order))._replace(
+            energy=-state.log_density
+        )
+
+    def real_leaves(self, position: PyTree) -> PyTree:
+        return jax.tree.map(lambda *flags: any(flags), *(part.real_leaves(position) for part in self.parts))
+
+    def displace(self, free: PyTree, offsets: PyTree) -> PyTree:
+        return max(self.parts, key=lambda part: part.continuous).displace(free, offsets)
+
+    def check(self, positions: PyTree) -> None:
+        for part in self.parts:
+            part.aimed(self).check(positions)
+
+    def end_warmup(self, state: State) -> State:
+        pairs = zip(self.parts, state.memory, strict=True)
+        return state._replace(
+            memory=tuple(old._replace(state=part.end_warmup(old.state)) for part, old in pairs)
+        )
+
+    def _move_part(self, index: int, noise: Noise, carry: tuple[State, Info]) -> tuple[State, Info]:
+        state, total = carry
+        part, reports = self.aim(index, state), state.memory
+        start = self.enter(index, part, state)
+        if part.uses_gradient:  # Other moves have made its last gradient stale.
+            start = part.evaluate(start.free)
+        report = Report.of(part, start._replace(memory=reports[index].state.memory), noise)
+        moved, drifts = report.state, getattr(part, "change", None) is not None or not part.exact
+        if drifts:  # Its log density is a running sum or an estimate, which the next part must not rely on.
+            moved = moved._replace(log_density=part.free_log_density(moved.free))
+        state = self.leave(index, state, moved)._replace(
+            memory=(*reports[:index], report, *reports[index + 1 :])
+        )
+        count = report.info.num_evaluations + part.uses_gradient + drifts
+        return state, merged(total, report.info._replace(num_evaluations=count))
+
+
+def check_order(order: str) -> None:
+    """Raise unless it is one of the orders."""
+    if order not in ("fixed", "random"):
+        raise ValueError(f"order must be 'fixed' or 'random', but is {order!r}.")
+
+
+class _Listed(Sequential):
+    kernels: Sequence[Any]
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not isinstance(self.kernels, Sequence):
+            raise TypeError(
+                f"kernels must be a list of kernels, but is of type {type(self.kernels).__name__}."
+            )
+        self._set(kernels=self.adopt("kernels", self.kernels))
+
+    @property
+    def parts(self) -> Sequence[Kernel]:
+        return self.kernels
+
+    def with_parts(self, parts: Sequence[Kernel]) -> Self:
+        return self.replace(kernels=parts)
+
+
+class Cycle(_Listed):
+    """Move by each of `kernels` in turn. All are aimed at `log_density`.
+
+    Attributes:
+        order: "fixed", or "random" for a new permutation in each step.
+    """
+
+    _: KW_ONLY
+    order: Literal["fixed", "random"] = static(default="fixed")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_order(self.order)
+
+    def sequence(self, key: jax.Array) -> jax.Array | None:
+        return None if self.order == "fixed" else jax.random.permutation(key, len(self.parts))
+
+
+class Mixture(_Listed):
+    """Move by one of `kernels`, chosen in proportion to `weights`. All are aimed at `log_density`.
+
+    The chains of a `run` share the choice, so that only the chosen kernel is computed.
+    """
+
+    weights: Any = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        weights = np.ones(len(self.parts)) if self.weights is None else self.weights
+        self._set(weights=arguments.real_array("weights", weights, 1, positive=True))
+        if len(self.weights) != len(self.parts):
+            raise ValueError(f"There are {len(self.parts)} kernels, but {len(self.weights)} weights.")
+
+    def sequence(self, key: jax.Array) -> jax.Array | None:
+        return jax.random.categorical(key, jnp.log(self.weights), shape=(1,))

@@ -1,0 +1,158 @@
+"""What the kernels that change a few entries of one array have in common."""
+
+from collections.abc import Callable
+from dataclasses import KW_ONLY
+from typing import Any, ClassVar, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxmc.core import arguments
+from jaxmc.core.kernel import Kernel
+from jaxmc.core.metropolis import Proposal, metropolis
+from jaxmc.core.module import Array, PyTree, static
+from jaxmc.core.noise import Noise, uniforms
+from jaxmc.core.state import Info, State, averaged, empty_info, merged, typed
+from jaxmc.core.target import Target
+
+CHECKED_STEPS = 16
+"""The steps over which a user's `change` is compared with the log density before a run."""
+
+
+class SiteKernel(Kernel):
+    """A kernel on one array, whose entries are its sites, numbered in row-major order.
+
+    Attributes:
+        change: The change in log density that a move would make, computed without a full evaluation. Each
+            kernel says what its arguments are. `run` and `sample` check it against `log_density` first.
+        num_moves: Moves in one step.
+    """
+
+    _: KW_ONLY
+    change: Callable[..., Any] | None = None
+    num_moves: int | None = static(default=1)
+
+    decides: ClassVar[bool] = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.refuse_constraints()
+        if self.change is not None:
+            arguments.function("change", self.change)
+        if self.num_moves is not None:
+            arguments.count("num_moves", self.num_moves)
+
+    def update(self, state: State, sites: jax.Array, uniform: jax.Array) -> tuple[State, Info]:
+        """Make one move, given two words of random bits that choose `sites`, and two uniform numbers."""
+        raise NotImplementedError
+
+    def draw(self, key: jax.Array, state: State) -> Noise:
+        batch, (first, second) = state.log_density.shape, jax.random.split(key)
+        shape = *batch, self.num_moves or self._array(state.position).size // state.log_density.size, 2
+        return Noise(
+            (jax.random.bits(first, shape, jnp.uint32), uniforms(second, shape, state.log_density.dtype))
+        )
+
+    def move(self, state: State, noise: Noise) -> tuple[State, Info]:
+        words, numbers = noise.own
+
+        def once(index: Array, carry: tuple[State, Info]) -> tuple[State, Info]:
+            sites = (
+                words[index]
+                if self.num_moves
+                else jnp.stack([jnp.asarray(index, jnp.uint32), words[index, 1]])
+            )
+            state, info = self.update(carry[0], sites, numbers[index])
+            return state, merged(carry[1], typed(info, state))
+
+        start = state, empty_info(state)
+        state, total = once(0, start) if len(words) == 1 else jax.lax.fori_loop(0, len(words), once, start)
+        return state, averaged(total, len(words))
+
+    def step(self, state: State, key: jax.Array) -> tuple[State, Info]:
+        return self.move(state, self.draw(key, state))
+
+    def gain(
+        self, state: State, sites: jax.Array, values: jax.Array, move: tuple[Any, ...]
+    ) -> tuple[Array, Array]:
+        """The change in log density from putting `values` at `sites`, and the new one. `change` gets `move`."""
+        if self.change is None:
+            after = self.free_log_density(put(state.position, sites, values))
+            return after - state.log_density, after
+        gain = jnp.asarray(self.change(state.position, *move, *self.args), state.log_density.dtype)
+        if gain.shape:
+            raise ValueError(f"change must return a scalar, but returned shape {gain.shape}.")
+        return gain, state.log_density + gain
+
+    def attempt(
+        self,
+        state: State,
+        sites: jax.Array,
+        values: jax.Array,
+        move: tuple[Any, ...],
+        uniform: Array,
+        correction: Array = 0.0,
+    ) -> tuple[State, Info]:
+        """The Metropolis test of a move, which touches only its own sites."""
+        (gain, after), old = self.gain(state, sites, values, move), at(state.position, sites)
+        proposal = Proposal(State((values, after), gain), correction, num_evaluations=self.change is None)
+        ((kept, after), *_), info = metropolis(
+            State((old, state.log_density), 0 * uniform), proposal, uniform, False
+        )
+        return State(put(state.position, sites, kept), after), info._replace(
+            accepted=(kept != old).any(), energy=-after
+        )
+
+    def aimed(self, target: Target, adapt: Callable[[Any], Any] | None = None) -> Self:
+        change = self.change if adapt is None or self.change is None else adapt(self.change)
+        return super().aimed(target).replace(change=change)
+
+    def real_leaves(self, position: PyTree) -> PyTree:
+        self._array(position)
+        return False
+
+    def check(self, positions: PyTree) -> None:
+        if self.change is None:
+            return
+        # A new function each time, so that what the user's functions close over is never stale.
+        claimed, actual = map(np.asarray, jax.jit(lambda *given: _changes(*given))(self, positions[0]))
+        wrong = ~np.isclose(np.diff(claimed), np.diff(actual), 1e-3, 1e-5 * (1 + np.abs(actual[1:])))
+        if np.isfinite(actual[0]) and wrong.any():
+            raise ValueError(
+                f"change disagrees with log_density: it gave {np.diff(claimed)[wrong][0]:.6g} for a step that "
+                f"changed the log density by {np.diff(actual)[wrong][0]:.6g}."
+            )
+
+    def _array(self, position: PyTree) -> Array:
+        if not jax.tree_util.treedef_is_leaf(jax.tree.structure(position)):
+            raise TypeError(
+                f"{type(self).__name__} moves one array, but the position is a {type(position).__name__}. "
+                "Pass an array, or make this kernel a block of jaxmc.Gibbs."
+            )
+        return position
+
+
+def choose(word: jax.Array, count: Any) -> jax.Array:
+    """A uniform integer below `count`, from 32 random bits."""
+    return jax.lax.rem(word, jnp.asarray(count, jnp.uint32)).astype(jnp.int32)
+
+
+def at(array: jax.Array, sites: jax.Array) -> jax.Array:
+    """The entries at `sites`."""
+    return jnp.ravel(array)[sites]
+
+
+def put(array: jax.Array, sites: jax.Array, values: jax.Array) -> jax.Array:
+    """`array` with `values` at `sites`."""
+    return jnp.ravel(array).at[sites].set(values).reshape(array.shape)
+
+
+def _changes(kernel: SiteKernel, position: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The running and the true log density along a few steps."""
+
+    def step(state: State, key: jax.Array) -> tuple[State, Any]:
+        return kernel(state, key), (state.log_density, kernel.free_log_density(state.position))
+
+    keys = jax.random.split(jax.random.key(0, impl="philox4x32"), CHECKED_STEPS)
+    return jax.lax.scan(step, kernel.init(position), keys)[1]

@@ -1,0 +1,176 @@
+"""Gibbs sampling over named blocks of the position."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import KW_ONLY
+from typing import Any, Literal, Self
+
+import jax
+import jax.numpy as jnp
+
+from jaxmc.core import arguments
+from jaxmc.core.composite import unaimed
+from jaxmc.core.kernel import Kernel
+from jaxmc.core.module import Module, PyTree, Scalar, static
+from jaxmc.core.state import Info, State
+from jaxmc.core.target import Target
+from jaxmc.kernels.compositions import Sequential, check_order
+
+
+class Blocks(Module):
+    """The blocks in order: for each, a name or a tuple of names, and its kernel."""
+
+    names: tuple[Any, ...] = static()
+    kernels: tuple[Kernel, ...]
+
+    def __getitem__(self, name: Any) -> Kernel:
+        return self.kernels[self.names.index(name)]
+
+
+class Gibbs(Sequential):
+    """Update each block of a dictionary position in turn, given the rest.
+
+    Attributes:
+        blocks: A mapping from a name, or a tuple of names, to its update. That is a kernel or a kernel class,
+            which is aimed at the block's conditional. Or it is `draw(key, position, *args)`, which returns an
+            exact draw of the block: its value, or a dictionary for a tuple of names.
+        order: "fixed", or "random" for a new permutation in each step.
+    """
+
+    blocks: Any
+    _: KW_ONLY
+    order: Literal["fixed", "random"] = static(default="fixed")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_order(self.order)
+        if isinstance(self.blocks, Blocks):
+            return
+        if not isinstance(self.blocks, Mapping):
+            raise TypeError(f"blocks must be a dictionary of updates, but is a {type(self.blocks).__name__}.")
+        constraints, updates = self.constraints, []
+        for name, update in self.blocks.items():
+            if getattr(update, "constraints", None) is not None:
+                raise ValueError(f"Give constraints to Gibbs, and not to the kernel of block {name!r}.")
+            is_kernel = isinstance(update, Kernel) or isinstance(getattr(update, "func", update), type)
+            updates.append(update if is_kernel or not callable(update) else ExactDraw(unaimed, update))
+        self._set(blocks=Blocks(tuple(self.blocks), self.adopt("blocks", updates)), constraints=constraints)
+
+    @property
+    def parts(self) -> Sequence[Kernel]:
+        return self.blocks.kernels
+
+    def with_parts(self, parts: Sequence[Kernel]) -> Self:
+        return self.replace(blocks=self.blocks.replace(kernels=tuple(parts)))
+
+    def sequence(self, key: jax.Array) -> jax.Array | None:
+        return None if self.order == "fixed" else jax.random.permutation(key, len(self.parts))
+
+    def block(self, index: int, position: PyTree) -> PyTree:
+        name = self.blocks.names[index]
+        return {each: position[each] for each in name} if isinstance(name, tuple) else position[name]
+
+    def aim(self, index: int, state: State) -> Kernel:
+        name, constraints = self.blocks.names[index], None
+        if self.constraints is not None:
+            listed = jax.tree.unflatten(
+                jax.tree.structure(state.position), self.constraint_list(state.position)
+            )
+            constraints = (
+                self.block(index, listed) if jax.tree.leaves(self.block(index, listed), _is_module) else None
+            )
+        own = Target(unaimed, constraints=constraints).constrain(self.block(index, state.free))[1]
+        # With the other blocks' Jacobian, a part's log density is the whole one, and needs no conversion.
+        conditional = Given(
+            self.log_density,
+            name,
+            state.position,
+            self.constrain(state.free)[1] - own if self.constraints is not None else None,
+        )
+        target = Target(conditional, args=self.args, constraints=constraints)
+        return self.parts[index].aimed(target, lambda function: Given(function, name, state.position))
+
+    def enter(self, index: int, part: Kernel, state: State) -> State:
+        free = None if part.constraints is None else self.block(index, state.free)
+        return State(self.block(index, state.position), state.log_density, None, free)
+
+    def leave(self, index: int, state: State, moved: State) -> State:
+        name = self.blocks.names[index]
+        free = None if self.constraints is None else _with(state.free, name, moved.free)
+        return State(_with(state.position, name, moved.position), moved.log_density, None, free)
+
+    def real_leaves(self, position: PyTree) -> PyTree:
+        named = [each for name in self.blocks.names for each in (name if isinstance(name, tuple) else [name])]
+        if not isinstance(position, dict) or set(named) != set(position):
+            found = (
+                f"has {sorted(position)}" if isinstance(position, dict) else f"is a {type(position).__name__}"
+            )
+            raise ValueError(
+                f"The position must be a dictionary whose entries are the blocks' {sorted(set(named))}, but {found}."
+            )
+        return self._blockwise(lambda part, block: part.real_leaves(block), position)
+
+    def displace(self, free: PyTree, offsets: PyTree) -> PyTree:
+        return self._blockwise(lambda part, *blocks: part.displace(*blocks), free, offsets)
+
+    def check(self, positions: PyTree) -> None:
+        first = jax.tree.map(lambda leaf: leaf[0], positions)
+        state = self.state_at(self.unconstrain(first), None)
+        for index in range(len(self.parts)):
+            self.aim(index, state).check(self.block(index, positions))
+
+    def _blockwise(self, function: Callable[..., PyTree], *trees: PyTree) -> PyTree:
+        result = trees[0]
+        for index, (name, part) in enumerate(zip(self.blocks.names, self.parts, strict=True)):
+            result = _with(result, name, function(part, *(self.block(index, tree) for tree in trees)))
+        return result
+
+
+class Given(Module):
+    """A function of the whole position, as a function of one block, plus an optional constant."""
+
+    function: Callable[..., Any]
+    name: Any = static()
+    position: PyTree
+    constant: Scalar = None
+
+    def __call__(self, block: PyTree, *more: Any) -> Any:
+        value = self.function(_with(self.position, self.name, block), *more)
+        return value if self.constant is None else value + self.constant
+
+
+class ExactDraw(Kernel):
+    """A block's exact conditional draw, as a kernel."""
+
+    conditional: Callable[..., PyTree]
+
+    def aimed(self, target: Target, adapt: Callable[[Any], Any] | None = None) -> Self:
+        if adapt is not None and not isinstance(adapt(unaimed), Given):
+            raise ValueError(
+                "An exact conditional draw is not exact at other temperatures. Give that block a kernel."
+            )
+        return super().aimed(target)
+
+    def displace(self, free: PyTree, offsets: PyTree) -> PyTree:
+        return jax.tree.map(
+            lambda x, offset: x + offset.astype(x.dtype) if x.dtype.kind == "f" else x, free, offsets
+        )
+
+    def step(self, state: State, key: jax.Array) -> tuple[State, Info]:
+        given: Any = self.log_density
+        position = state.position
+        while isinstance(given, Given):
+            position, given = _with(given.position, given.name, position), given.function
+        value = arguments.like(
+            "A conditional draw", state.position, self.conditional(key, position, *self.args)
+        )
+        moved = self.evaluate(self.unconstrain(value))._replace(position=value)
+        # A draw outside the support shows a wrong conditional, or one that has underflowed.
+        return moved, Info(1.0, True, ~jnp.isfinite(moved.log_density), -moved.log_density, 1)
+
+
+def _with(position: PyTree, name: Any, block: PyTree) -> PyTree:
+    return {**position, **(block if isinstance(name, tuple) else {name: block})}
+
+
+def _is_module(node: Any) -> bool:
+    return isinstance(node, Module)

@@ -1,0 +1,45 @@
+"""Microcanonical HMC with a Metropolis test (Robnik, Cohn-Gordon and Seljak, arXiv 2503.01707)."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+
+from jaxmc.core.integrator import integrate
+from jaxmc.core.metropolis import Proposal
+from jaxmc.core.module import PyTree
+from jaxmc.core.state import State
+from jaxmc.kernels.hmc import HMC
+
+
+class Microcanonical(HMC):
+    """HMC at constant speed: the gradient only turns the direction of travel, so steep places cannot fling it.
+
+    Its fields are HMC's, and `frequency` has no effect. The speed is the root of the dimension, as is typical
+    of HMC, so step sizes and trajectory lengths mean the same.
+    """
+
+    def propose(self, state: State, noise: tuple[jax.Array, jax.Array], shared: PyTree) -> Proposal:
+        normal, factor = noise
+        size, step = len(normal), self._like(factor, self.step_size) * factor
+        if size == 1:
+            return super().propose(state, noise, shared)  # On a line there is no direction to turn.
+        speed = math.sqrt(size)
+
+        def push(momentum: tuple[jax.Array, jax.Array], impulse: jax.Array) -> tuple[jax.Array, jax.Array]:
+            """The exact turn under a constant force, and the work that holding the speed takes."""
+            direction, work = momentum
+            norm = jnp.sqrt(impulse @ impulse + jnp.finfo(impulse.dtype).tiny)
+            along, turn = impulse @ direction / norm, norm * speed / (size - 1)
+            decay = jnp.exp(-turn)
+            turned = (
+                impulse * ((1 - decay) * (1 + decay + along * (1 - decay)) / norm) + 2 * decay * direction
+            )
+            stretch = jnp.log1p((1 - along) * jnp.expm1(-2 * turn) / 2)
+            return turned / jnp.sqrt(turned @ turned), work + (size - 1) * (turn + stretch)
+
+        start, num_steps = (normal / jnp.sqrt(normal @ normal), 0 * step), self.num_steps or shared
+        candidate, (_, work) = integrate(
+            self, state, start, step / 2, step * speed, num_steps, push, lambda pair: pair[0]
+        )
+        return Proposal(candidate, 0.0, work, num_steps)

@@ -1,0 +1,80 @@
+"""A random walk among the neighbours that a user defines."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxmc.core import arguments
+from jaxmc.core.metropolis import MetropolisKernel, Proposal
+from jaxmc.core.module import PyTree
+from jaxmc.core.state import State, select
+
+
+class Neighbours(MetropolisKernel):
+    """Propose one of the position's neighbours, or the position itself, with equal chances, and test it.
+
+    The Hastings term corrects for unequal degrees and repeats. A neighbour that does not lead back is rejected.
+
+    Attributes:
+        neighbours: `neighbours(position)` returns the candidates, stacked on a leading axis, and a boolean
+            vector that says which are real. For positions 0 to n - 1, it may be a list of each one's neighbours.
+    """
+
+    neighbours: Callable[[PyTree], tuple[PyTree, Any]]
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.refuse_constraints()
+        if not callable(self.neighbours):
+            self._set(neighbours=jax.tree_util.Partial(_look_up, _table(self.neighbours)))
+
+    def propose(self, state: State, noise: jax.Array, shared: PyTree) -> Proposal:
+        here = state.position
+        candidates, real = self._around(here)
+        rank = jax.random.randint(noise, (), 0, real.sum() + 1)
+        index = (jnp.cumsum(real) <= rank).sum()
+        there = arguments.like("Each of neighbours", here, jax.tree.map(lambda leaf: leaf[index], candidates))
+        forward, backward = _surprise(there, candidates, real), _surprise(here, *self._around(there))
+        moves = index < len(real)
+        return Proposal(
+            self.evaluate(select(moves, there, here)), jnp.where(moves, forward, -jnp.inf), backward
+        )
+
+    def _around(self, position: PyTree) -> tuple[PyTree, jax.Array]:
+        found = self.neighbours(position)
+        if not isinstance(found, tuple) or len(found) != 2 or np.ndim(found[1]) != 1:
+            raise TypeError(
+                "neighbours must return a pair: the stacked candidates, and a vector of booleans."
+            )
+        if any(leaf.shape[:1] != np.shape(found[1]) for leaf in jax.tree.leaves(found[0])):
+            raise ValueError(
+                f"neighbours returned {len(found[1])} booleans, so it must stack as many candidates."
+            )
+        return jax.tree.map(jnp.asarray, found[0]), jnp.asarray(found[1], bool)
+
+
+def _surprise(destination: PyTree, candidates: PyTree, real: jax.Array) -> jax.Array:
+    ways = real
+    for leaf, stacked in zip(jax.tree.leaves(destination), jax.tree.leaves(candidates), strict=True):
+        ways &= (stacked == leaf[None]).reshape(len(real), -1).all(1)
+    return jnp.log((real.sum() + 1) / ways.sum())
+
+
+def _table(lists: Any) -> np.ndarray:
+    table = np.full((len(lists), max(1, *(len(lists[k]) for k in range(len(lists))))), -1, np.int32)
+    for state, row in enumerate(table):
+        listed = np.array(list(lists[state]))
+        if listed.size and (listed.dtype.kind not in "iu" or listed.min() < 0 or listed.max() >= len(table)):
+            raise ValueError(
+                f"The neighbours of {state} must be integers from 0 to {len(table) - 1}, but are {listed}."
+            )
+        row[: len(listed)] = listed
+    return table
+
+
+def _look_up(table: jax.Array, position: jax.Array) -> tuple[jax.Array, jax.Array]:
+    row = jnp.asarray(table)[position]
+    return row, (row >= 0) & (position >= 0) & (position < len(table))

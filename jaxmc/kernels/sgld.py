@@ -1,0 +1,80 @@
+"""Stochastic-gradient Langevin dynamics (Welling and Teh, 2011)."""
+
+from dataclasses import KW_ONLY
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+from jax.flatten_util import ravel_pytree
+
+from jaxmc.core import arguments
+from jaxmc.core.kernel import Kernel
+from jaxmc.core.module import PyTree, Scalar, static
+from jaxmc.core.noise import Noise, to_normal
+from jaxmc.core.posterior import Posterior
+from jaxmc.core.scaled import draw_uniforms
+from jaxmc.core.state import Info, State, select
+from jaxmc.core.target import Target
+
+
+class SGLD(Kernel):
+    """MALA's proposal, with the gradient from a minibatch and no accept test. It is INEXACT.
+
+    The bias grows with `step_size`, which `sample` therefore does not tune. `log_density` must be a `Posterior`
+    whose likelihood adds up over the rows of `args`. A state's log density and gradient are estimates.
+
+    Attributes:
+        batch_size: The rows that each chain draws for a step, with replacement, from every array in `args`.
+    """
+
+    step_size: Scalar
+    _: KW_ONLY
+    batch_size: int = static(default=128)
+
+    uses_gradient: ClassVar[bool] = True
+    continuous: ClassVar[bool] = True
+    exact: ClassVar[bool] = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        arguments.count("batch_size", self.batch_size)
+        self._set(step_size=arguments.real_array("step_size", self.step_size, 0, positive=True))
+
+    def evaluate(self, free: PyTree) -> State:
+        return self._estimate(free, jnp.linspace(0, self._num_rows() - 1, self.batch_size).astype(jnp.int32))
+
+    def draw(self, key: jax.Array, state: State) -> Noise:
+        first, second = jax.random.split(key)
+        words = jax.random.bits(second, (*state.log_density.shape, self.batch_size), jnp.uint32)
+        return Noise((to_normal(draw_uniforms(first, state, extra=0)[0]), words))
+
+    def move(self, state: State, noise: Noise) -> tuple[State, Info]:
+        (normal, words), (point, unravel) = noise.own, ravel_pytree(state.free)
+        step = jnp.asarray(self.step_size, point.dtype)
+        point += step * (step / 2 * ravel_pytree(state.gradient)[0] + normal)
+        moved = self._estimate(unravel(point), words % jnp.uint32(self._num_rows()))
+        sound = jnp.isfinite(moved.log_density)
+        state = select(sound, moved, state)
+        return state, Info(sound, sound, ~sound, -state.log_density, 1)
+
+    def step(self, state: State, key: jax.Array) -> tuple[State, Info]:
+        return self.move(state, self.draw(key, state))
+
+    def _estimate(self, free: PyTree, rows: jax.Array) -> State:
+        posterior: Any = self.log_density
+        share = self._num_rows() / self.batch_size
+        scaled = posterior.replace(log_likelihood=lambda *given: share * posterior.log_likelihood(*given))
+        batch = jax.tree.map(lambda leaf: jnp.asarray(leaf)[rows] if jnp.ndim(leaf) else leaf, self.args)
+        return self.state_at(
+            free, *Target(scaled, args=batch, constraints=self.constraints).value_and_gradient(free)
+        )
+
+    def _num_rows(self) -> int:
+        if not isinstance(self.log_density, Posterior):
+            raise TypeError("SGLD scales the likelihood alone, so log_density must be a jaxmc.Posterior.")
+        lengths = {len(leaf) for leaf in jax.tree.leaves(self.args) if jnp.ndim(leaf)}
+        if len(lengths) != 1:
+            raise ValueError(
+                f"SGLD draws rows from every array in args, so they need one length, but have {sorted(lengths)}."
+            )
+        return lengths.pop()

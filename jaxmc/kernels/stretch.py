@@ -1,0 +1,82 @@
+"""The affine-invariant ensemble move (Goodman and Weare, 2010)."""
+
+from typing import ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.flatten_util import ravel_pytree
+
+from jaxmc.core import arguments
+from jaxmc.core.kernel import Kernel
+from jaxmc.core.metropolis import Proposal, metropolis
+from jaxmc.core.module import PyTree, Scalar
+from jaxmc.core.noise import uniforms
+from jaxmc.core.state import Info, State
+
+
+class Stretch(Kernel):
+    """Move each chain along the line through another, by a factor between 1 / `scale` and `scale`.
+
+    It needs no gradient and no tuning, and is blind to linear correlations. The chains are its walkers, so
+    `step` takes all their states at once, as from `jax.vmap(kernel.init)(positions)`. Half move, given the other
+    half, and then the reverse.
+    """
+
+    scale: Scalar = 2.0
+
+    continuous: ClassVar[bool] = True
+    decides: ClassVar[bool] = True
+    ensemble: ClassVar[bool] = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._set(scale=arguments.real_array("scale", self.scale, 0))
+        if not arguments.is_traced(self.scale) and self.scale <= 1:
+            raise ValueError(f"scale must be above 1, but is {self.scale}.")
+
+    def step(self, state: State, key: jax.Array) -> tuple[State, Info]:
+        if state.log_density.ndim != 1:
+            raise ValueError(
+                "Stretch moves all its walkers at once. Make their states with jax.vmap(kernel.init)."
+            )
+        count, size = (points := _flat(state.free)).shape
+        if count < max(2 * size, 4):
+            raise ValueError(
+                f"Stretch needs at least {max(2 * size, 4)} chains in {size} dimensions, but has {count}."
+            )
+        numbers = uniforms(key, (count, 3), points.dtype)
+        (first, second), (early, late) = (
+            [
+                jax.tree.map(lambda leaf, part=part: leaf[part], tree)
+                for part in (slice(count // 2), slice(count // 2, None))
+            ]
+            for tree in (state, numbers)
+        )
+        one = jax.vmap(self._stretch, (0, 0, None))(first, early, _flat(second.free))
+        other = jax.vmap(self._stretch, (0, 0, None))(second, late, _flat(one[0].free))
+        return jax.tree.map(lambda *halves: jnp.concatenate(halves), one, other)
+
+    def check(self, positions: PyTree) -> None:
+        points = np.asarray(_flat(jax.vmap(self.unconstrain)(positions)), float)
+        spread = points.std(0)
+        if np.isfinite(points).all() and (
+            not spread.all() or np.linalg.matrix_rank((points - points[0]) / spread) < len(spread)
+        ):
+            raise ValueError(
+                f"Stretch never leaves the plane that its starts span, and these {len(points)} do not span all "
+                f"{len(spread)} dimensions. Start at least {2 * len(spread)} chains, each from its own point."
+            )
+
+    def _stretch(self, state: State, numbers: jax.Array, others: jax.Array) -> tuple[State, Info]:
+        (point, unravel), scale = ravel_pytree(state.free), jnp.asarray(self.scale, numbers.dtype)
+        anchor = others[(numbers[0] * len(others)).astype(jnp.int32)]
+        factor = (1 + (scale - 1) * numbers[1]) ** 2 / scale
+        candidate = self.evaluate(unravel(anchor + factor * (point - anchor)))
+        return metropolis(
+            state, Proposal(candidate, (len(point) - 1) * jnp.log(factor)), numbers[2], hamiltonian=False
+        )
+
+
+def _flat(free: PyTree) -> jax.Array:
+    return jax.vmap(lambda tree: ravel_pytree(tree)[0])(free)

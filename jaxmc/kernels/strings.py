@@ -1,0 +1,61 @@
+"""Edits of strings whose length varies."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxmc.core.metropolis import MetropolisKernel, Proposal
+from jaxmc.core.module import PyTree, static
+from jaxmc.core.state import State
+
+
+class StringEdits(MetropolisKernel):
+    """Propose to replace, insert or delete one character, and test it.
+
+    A position is a vector of indices into `alphabet`, padded at the end with -1 up to the longest length
+    allowed. `encode` and `decode` convert.
+    """
+
+    alphabet: str = static(default="abcdefghijklmnopqrstuvwxyz")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.refuse_constraints()
+        if not isinstance(self.alphabet, str) or not 0 < len(set(self.alphabet)) == len(self.alphabet):
+            raise ValueError(f"alphabet must be a string of distinct characters, but is {self.alphabet!r}.")
+
+    def encode(self, text: str, max_length: int) -> np.ndarray:
+        """The position for `text`, among strings of up to `max_length`."""
+        if len(text) > max_length or set(text) - set(self.alphabet):
+            raise ValueError(f"{text!r} must be at most {max_length} characters from {self.alphabet!r}.")
+        return np.array([*map(self.alphabet.index, text), *[-1] * (max_length - len(text))], np.int32)
+
+    def decode(self, positions: Any) -> Any:
+        """The string at a position, or an array of those at several."""
+        characters = np.array([*self.alphabet, ""], object)[np.asarray(positions)]
+        return characters.sum(-1)
+
+    def propose(self, state: State, noise: jax.Array, shared: PyTree) -> Proposal:
+        text, size = state.position, len(self.alphabet)
+        places, length = jnp.arange(len(text)), (text >= 0).sum()
+        kind, word, letter = jax.random.bits(noise, (3,), jnp.uint32) >> 1
+        growth = (kind % 3).astype(jnp.int32) - 1
+        place = word.astype(jnp.int32) % jnp.maximum(length + (growth > 0), 1)
+        shifted = jnp.append(text, jnp.array(-1, text.dtype))[
+            jnp.where(places < place, places, places - growth)
+        ]
+        edited = jnp.where((places == place) & (growth >= 0), (letter % size).astype(text.dtype), shifted)
+        possible = jnp.where(growth > 0, length < len(text), length > 0)
+        # An insertion and the deletion that undoes it choose among equally many places, but only one a letter.
+        surprise = jnp.where(possible, growth * np.log(size).item(), -jnp.inf)
+        return Proposal(self.evaluate(jnp.where(possible, edited, text)), surprise)
+
+    def check(self, positions: PyTree) -> None:
+        given = np.asarray(positions)
+        padded = given.ndim == 2 and given.dtype.kind == "i" and (np.diff((given < 0).astype(int)) >= 0).all()
+        if not padded or given.min() < -1 or given.max() >= len(self.alphabet):
+            raise ValueError(
+                "A position must be a vector of indices into alphabet, then -1s. Make it with encode."
+            )

@@ -1,0 +1,24 @@
+"""Swaps, for permutations and other arrangements."""
+
+import jax
+import jax.numpy as jnp
+
+from jaxmc.core.module import PyTree
+from jaxmc.core.state import Info, State
+from jaxmc.kernels.discrete import SiteKernel, at, choose
+
+
+class Swap(SiteKernel):
+    """Propose to exchange two entries, and test it. The draws are rearrangements of the start.
+
+    The two may be the same entry, so the chain is never periodic.
+    `change(position, first, second, *args)` is for exchanging the entries at two different sites.
+    """
+
+    def update(self, state: State, sites: jax.Array, uniform: jax.Array) -> tuple[State, Info]:
+        pair = choose(sites, jnp.full(2, state.position.size))
+        rest = jnp.where(pair[0] == pair[1], -jnp.inf, 0)
+        return self.attempt(state, pair, at(state.position, pair[::-1]), (pair[0], pair[1]), uniform[0], rest)
+
+    def displace(self, free: PyTree, offsets: PyTree) -> PyTree:
+        return at(free, jnp.argsort(jnp.arange(free.size) + free.size * offsets.ravel())).reshape(free.shape)
