@@ -10,16 +10,16 @@ import numpy as np
 import jaxmc
 
 ALPHABET = " abcdefghijklmnopqrstuvwxyz"
-MESSAGE = """The keeper of the lighthouse rose before dawn and climbed the narrow stairs to trim the lamp. From
-the gallery she could see the fishing boats returning across the bay, low in the water and followed by a cloud
-of gulls. There had been a storm in the night, and the beach was covered with weed, broken planks and pieces of
-rope. When the light was out she went down to look for anything worth keeping. Near the rocks she found a
-small wooden box, sealed with wax and tied with string. Inside it lay a letter, quite dry, written in a hand
-that she did not know and in words that made no sense at all. She carried it home, made a pot of tea, and began
-to count the letters one by one. Some were common and some were rare, and certain pairs appeared together again
-and again. By the evening she had guessed the shortest words, and by midnight she could read the whole of the
-first page. It was only a list of provisions for a long voyage, but she kept it on the shelf above the stove for
-the rest of her life, and showed it to every visitor."""
+MESSAGE = """The keeper of the lighthouse rose before dawn and climbed the narrow stairs to trim the lamp.
+From the gallery she could see the fishing boats returning across the bay, low in the water and followed by a
+cloud of gulls. There had been a storm in the night, and the beach was covered with weed, broken planks and
+pieces of rope. When the light was out she went down to look for anything worth keeping. Near the rocks she
+found a small wooden box, sealed with wax and tied with string. Inside it lay a letter, quite dry, written in
+a hand that she did not know and in words that made no sense at all. She carried it home, made a pot of tea,
+and began to count the letters one by one. Some were common and some were rare, and certain pairs appeared
+together again and again. By the evening she had guessed the shortest words, and by midnight she could read
+the whole of the first page. It was only a list of provisions for a long voyage, but she kept it on the shelf
+above the stove for the rest of her life, and showed it to every visitor."""
 
 
 def encode(text):

@@ -110,7 +110,7 @@ class Tuner:
         calm = [
             part.refine(own, chains) for part, own, chains in self._each_part(windows[-PART_ROUNDS:], good)
         ]
-        ready = np.mean(calm or [1]) >= CALM_PARTS
+        ready = np.mean(calm or [True]) >= CALM_PARTS
         if self._ladder is not None:
             ready &= self._ladder.refine(windows[-1].memory, self.spread, windows[-1].points.mean((0, 1)))
         if isinstance(self.kernel, ScaledKernel):

@@ -58,10 +58,10 @@ def part_window(report: Report) -> Window:
     a part that has gradients is tuned from the changes over its own moves, which show that local shape.
     """
     state, info = report.state, report.info
-    points, gradients = (x if x is None else flatten_chains(x, 2) for x in (state.free, state.gradient))
-    if gradients is not None:
+    points, gradients = flatten_chains(state.free, 2), None
+    if state.gradient is not None:
         points = (points - flatten_chains(report.origin, 2)) / np.sqrt(2)
-        gradients = (gradients - flatten_chains(report.slope, 2)) / np.sqrt(2)
+        gradients = (flatten_chains(state.gradient, 2) - flatten_chains(report.slope, 2)) / np.sqrt(2)
     chains = np.arange(state.log_density.shape[1])
     return Window(points, gradients, state.log_density, info, 0 * chains, chains, state.memory)
 

@@ -65,7 +65,10 @@ def key_words(key: Any) -> jax.Array:
 
 
 def arrays(name: str, tree: PyTree, floating: PyTree) -> PyTree:
-    """A pytree of real arrays in JAX's current precision. Integers are made floats in the leaves so flagged."""
+    """A pytree of real arrays in JAX's current precision.
+
+    Integers are made floats in the leaves so flagged.
+    """
 
     def convert(path: Any, leaf: Any, floating: bool) -> Any:
         array = leaf if isinstance(leaf, jax.Array) else np.asarray(leaf)

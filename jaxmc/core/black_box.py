@@ -34,7 +34,8 @@ def black_box(function: Callable[..., Any], *, vectorized: bool = False) -> Call
         return on_host
 
     def log_density(position: PyTree, *args: Any) -> jax.Array:
-        # Numbers cross as bytes: the thread that runs a callback would round float64 unless 64-bit mode is global.
+        # Numbers cross as bytes: the thread that runs a callback would round float64 unless 64-bit mode is
+        # global.
         leaves, structure = jax.tree.flatten(jax.tree.map(jnp.asarray, (position, args)))
         dtype = jnp.result_type(jnp.float32, *jax.tree.leaves(position))
         on_host = callback(structure, (dtype, *(leaf.dtype for leaf in leaves)))
@@ -61,7 +62,7 @@ def _mapped(
     else:
         position = jax.tree.map(lambda leaf: leaf[:, None], position) if vectorized else position
         leaves, structure = jax.tree.flatten((position, *jax.tree.map(rows, args)))
-        values = [function(*structure.unflatten(row)) for row in zip(*leaves, strict=True)]
+        values = [function(*jax.tree.unflatten(structure, row)) for row in zip(*leaves, strict=True)]
     values = np.asarray(values)
     if values.size != size or values.dtype.kind not in "biuf":
         raise ValueError(

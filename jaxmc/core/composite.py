@@ -79,7 +79,10 @@ class Composite(Kernel):
         return self.move(state, self.draw(key, state))
 
     def adopt(self, name: str, parts: Sequence[Any]) -> tuple[Kernel, ...]:
-        """Make kernels of `parts`, which may be classes. Take over args and constraints that only they have."""
+        """Make kernels of `parts`, which may be classes.
+
+        Take over args and constraints that only they have.
+        """
         kernels = []
         for part in parts:
             if isinstance(getattr(part, "func", part), type):

@@ -30,7 +30,8 @@ def fill(
 
     Args:
         counts: The number of the first step, the number of draws, and the steps for each draw.
-        write: `write(store, states, info, row)` keeps a draw. `row` may differ between chains: see `put_rows`.
+        write: `write(store, states, info, row)` keeps a draw. `row` may differ between chains: see
+            `put_rows`.
         offsets: Each chain's log step size, less the kernel's. After a draw it moves by `gain` times the
             error in the acceptance rate.
     """
@@ -99,29 +100,51 @@ def _fill_unevenly(
     offsets: Any,
     gain: Any,
 ) -> tuple[State, PyTree, Any]:
-    """Each pass is one evaluation for every chain. A chain that ends a step begins its next at once."""
+    """Each pass is one evaluation for every chain, and those that have ended a step soon begin the next."""
     first, num_draws, thin = counts
     own, nothing = kernel.draw(step_key(words, 0), states).own, empty_info(states)
 
-    def numbers(searches: Any, taken: jax.Array) -> jax.Array:
-        return jax.vmap(kernel.numbers)(searches, own.at[:, 1].add((first + taken).astype(jnp.uint32)))
-
-    def evaluate(carry: Any) -> Any:
-        taken, searches, noise, total, (states, store, offsets) = carry
-        searches = jax.vmap(lambda *chain: _scaled(kernel, chain[2]).tick(*chain[:2]))(
-            searches, noise, offsets
+    def each(method: str, offsets: Any, *inputs: Any) -> Any:
+        return jax.vmap(lambda offset, *given: getattr(_scaled(kernel, offset), method)(*given))(
+            offsets, *inputs
         )
-        ended = searches.done & (taken < num_draws * thin)
+
+    def words_after(taken: jax.Array) -> jax.Array:
+        return own.at[:, 1].add((first + taken).astype(jnp.uint32))
+
+    def stretch(carry: Any) -> Any:
+        taken, searches, numbers, total, (states, store, offsets) = carry
+        active, now = taken < num_draws * thin, words_after(taken)
+        searches = select(
+            searches.done & active, each("start", offsets, states, numbers, searches.scratch), searches
+        )
+
+        def tick(carry: Any) -> Any:
+            searches = each("tick", offsets, *carry[:2])
+            idle = carry[2] + (searches.done & active).sum().astype(jnp.float32)
+            return searches, each("next_numbers", offsets, searches, now), idle
+
+        searches, *_ = jax.lax.while_loop(
+            lambda carry: (carry[2] < kernel.patience * len(active)) & ~carry[0].done.all(),
+            tick,
+            (searches, each("next_numbers", offsets, searches, now), jnp.float32(0)),
+        )
+        ended = searches.done & active
         taken += ended
-        states, total = select(ended, (searches.state, merged(total, searches.info)), (states, total))
+        states, total = select(
+            ended, (each("finish", offsets, searches), merged(total, searches.info)), (states, total)
+        )
         kept, info = ended & (taken % thin == 0), averaged(total, thin)
         store = write(store, states, info, jnp.where(kept, taken // thin - 1, -1))
         results = states, store, select(kept, _adapted(kernel, offsets, gain, info), offsets)
-        return taken, searches, numbers(searches, taken), select(kept, nothing, total), results
+        numbers = each("first_numbers", None, states, words_after(taken))
+        return taken, searches, numbers, select(kept, nothing, total), results
 
-    taken, searches = nothing.num_evaluations, jax.vmap(kernel.idle)(states)
-    start = taken, searches, numbers(searches, taken), nothing, (states, store, offsets)
-    return jax.lax.while_loop(lambda carry: (carry[0] < num_draws * thin).any(), evaluate, start)[-1]
+    taken = nothing.num_evaluations
+    numbers = each("first_numbers", None, states, words_after(taken))
+    searches = each("start", None, states, numbers)._replace(done=~nothing.accepted)
+    start = taken, searches, numbers, nothing, (states, store, offsets)
+    return jax.lax.while_loop(lambda carry: (carry[0] < num_draws * thin).any(), stretch, start)[-1]
 
 
 def _scaled(kernel: Any, offset: Any) -> Any:

@@ -66,7 +66,7 @@ class Kernel(Target):
         return arguments.arrays(name, position, self.real_leaves(position))
 
     def displace(self, free: PyTree, offsets: PyTree) -> PyTree:
-        """Another start, given offsets shaped like `free` and mostly within 2. Small ones should change little."""
+        """Another start, given offsets shaped like `free`, mostly within 2. Small ones change little."""
         if not self.continuous:
             return free  # A nearby number may not be a state.
         return jax.tree.map(lambda leaf, offset: leaf + offset.astype(leaf.dtype), free, offsets)

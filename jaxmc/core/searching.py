@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from jaxmc.core.kernel import Kernel
 from jaxmc.core.module import Array, PyTree
-from jaxmc.core.noise import Noise, counted_uniforms
+from jaxmc.core.noise import Noise, counted_uniforms, to_normal
 from jaxmc.core.state import Info, State, empty_info, select, typed
 
 
@@ -15,7 +15,7 @@ class Search(NamedTuple):
     """A step under way.
 
     Attributes:
-        state: Its result, once it is `done`.
+        state: Where it began, or its result so far.
         info: What has happened so far.
         done: Whether it has ended.
         scratch: The kernel's own working values.
@@ -36,58 +36,71 @@ class SearchingKernel(Kernel):
 
     continuous: ClassVar[bool] = True
     decides: ClassVar[bool] = True
+    patience: ClassVar[float] = 0.5
+    """Beginning steps has a cost, so it waits until idle chains have lost this many passes of the batch."""
 
-    def begin(self, state: State, vector: jax.Array, uniforms: jax.Array, old: PyTree) -> PyTree:
-        """The scratch for a new step, given one uniform number for each coordinate and three more.
+    def begin(self, state: State, normal: jax.Array, uniforms: jax.Array, old: PyTree) -> PyTree:
+        """The scratch for a new step, given a normal number for each coordinate and three uniform ones.
 
         Leaves of the `old` scratch, which is None at first, may be returned as they are, at no cost.
         """
         raise NotImplementedError
 
     def proceed(self, search: Search, uniforms: jax.Array) -> Search:
-        """Evaluate the log density once, given three uniform numbers. `info.num_evaluations` counts this one."""
+        """Evaluate the log density once, given three uniform numbers.
+
+        `info.num_evaluations` counts this one.
+        """
         raise NotImplementedError
 
-    def idle(self, state: State) -> Search:
-        """A search that has ended at `state`."""
-        size, dtype = _size_and_dtype(state)
-        scratch = self.begin(state, jnp.full(size, 0.25, dtype), jnp.full(3, 0.25, dtype), None)
-        return Search(state, empty_info(state), jnp.asarray(True), scratch)
+    def finish(self, search: Search) -> State:
+        """The result of a search that is done."""
+        return search.state
 
-    def numbers(self, search: Search, words: jax.Array) -> jax.Array:
-        """The uniform numbers of the next `tick`, from the two words of its step."""
-        size, dtype = _size_and_dtype(search.state)
+    def start(self, state: State, numbers: tuple[jax.Array, jax.Array], old: PyTree = None) -> Search:
+        """A new step, from `first_numbers`."""
+        return Search(
+            state, empty_info(state), jnp.asarray(False), self.begin(state, numbers[0], numbers[1], old)
+        )
+
+    def first_numbers(self, state: State, words: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """The normal and uniform numbers that begin the step with these two words."""
+        leaves = jax.tree.leaves(state.free)
+        numbers = counted_uniforms(words, 0, 3 + sum(leaf.size for leaf in leaves), jnp.result_type(*leaves))
+        return to_normal(numbers[3:]), numbers[:3]
+
+    def next_numbers(self, search: Search, words: jax.Array) -> jax.Array:
+        """The uniform numbers of its next evaluation."""
         return counted_uniforms(
-            words, jnp.where(search.done, 0, search.info.num_evaluations), size + 6, dtype
+            words, search.info.num_evaluations + 1, 3, jnp.result_type(*jax.tree.leaves(search.state.free))
         )
 
     def tick(self, search: Search, numbers: jax.Array) -> Search:
-        """Go on with a search, or begin the next if it is done."""
-        state, info, done, scratch = search
-        fresh = empty_info(state), self.begin(state, numbers[6:], numbers[3:6], scratch)
-        info, scratch = select(done, fresh, (info, scratch))
-        info = info._replace(num_evaluations=info.num_evaluations + 1)
-        search = self.proceed(Search(state, info, done, scratch), numbers[:3])
-        return search._replace(info=typed(search.info, state))
+        """One evaluation.
+
+        A search that is done keeps its state and info, and must keep what `finish` needs.
+        """
+        later = self.proceed(
+            search._replace(info=search.info._replace(num_evaluations=search.info.num_evaluations + 1)),
+            numbers,
+        )
+        state, info = select(search.done, search[:2], (later.state, typed(later.info, later.state)))
+        return Search(state, info, search.done | later.done, later.scratch)
 
     def draw(self, key: jax.Array, state: State) -> Noise:
         return Noise(jax.random.bits(key, (*state.log_density.shape, 2), jnp.uint32))
 
     def move(self, state: State, noise: Noise) -> tuple[State, Info]:
         def tick(carry: Any) -> Any:
-            search = self.tick(*carry[:2])
-            return search, self.numbers(search, noise.own), ~search.done
+            search = self.tick(*carry)
+            return search, self.next_numbers(search, noise.own)
 
         # The numbers are carried, since XLA would otherwise generate them again for each use.
-        idle = self.idle(state)
-        return jax.lax.while_loop(lambda carry: carry[2], tick, (idle, self.numbers(idle, noise.own), True))[
-            0
-        ][:2]
+        search = self.start(state, self.first_numbers(state, noise.own))
+        search, _ = jax.lax.while_loop(
+            lambda carry: ~carry[0].done, tick, (search, self.next_numbers(search, noise.own))
+        )
+        return self.finish(search), search.info
 
     def step(self, state: State, key: jax.Array) -> tuple[State, Info]:
         return self.move(state, self.draw(key, state))
-
-
-def _size_and_dtype(state: State) -> tuple[int, Any]:
-    leaves = jax.tree.leaves(state.free)
-    return sum(leaf.size for leaf in leaves), jnp.result_type(*leaves)

@@ -62,7 +62,8 @@ def trial(kernel: Kernel, position: PyTree, record: Callable[[PyTree], PyTree] |
         raise TypeError(
             f"{culprit} cannot be traced by JAX: it needs a value that is only known at run time. "
             "Use jax.numpy in place of numpy or math, and jnp.where in place of `if`. Sizes and indices that "
-            f"must be Python numbers belong in a closure, not in args. JAX said: {str(error).splitlines()[0]}"
+            "must be Python numbers belong in a closure, not in args. To keep a log density as it is, wrap "
+            f"it in jaxmc.black_box. JAX said: {str(error).splitlines()[0]}"
         ) from error
     digest = hashlib.sha256(str(traced).encode())
     for constant in traced.consts:

@@ -24,10 +24,10 @@ def monte_carlo(
     key: jax.Array,
     num_draws: int = 100_000,
 ) -> Estimate:
-    """The mean of `f(draw(key))` over independent draws, with its standard error by the central limit theorem.
+    """The mean of `f(draw(key))` over independent draws, with its central-limit standard error.
 
-    `f` may return any pytree. Memory does not grow with `num_draws`. A tail too heavy for that theorem gives a
-    `SamplingWarning`.
+    `f` may return any pytree. Memory does not grow with `num_draws`. A tail too heavy for that theorem gives
+    a `SamplingWarning`.
     """
     arguments.function("f", f)
     arguments.function("draw", draw)
@@ -45,8 +45,8 @@ def monte_carlo(
 
     def shaped(flat: np.ndarray) -> PyTree:
         parts = np.split(flat, np.cumsum([leaf[0].size for leaf in leaves])[:-1])
-        return structure.unflatten(
-            [part.reshape(leaf.shape[1:])[()] for part, leaf in zip(parts, leaves, strict=True)]
+        return jax.tree.unflatten(
+            structure, [part.reshape(leaf.shape[1:])[()] for part, leaf in zip(parts, leaves, strict=True)]
         )
 
     variance = np.maximum(second - first**2 / count, 0) / (count - 1)

@@ -43,7 +43,10 @@ def weighed(log_density: Any, args: Any, proposal: Any, log_proposal: Any) -> Ca
 
 
 def log_ratios(log_density: np.ndarray, log_proposal: np.ndarray) -> np.ndarray:
-    """The log of the target over the proposal. As in a Metropolis test, a NaN density is outside the support."""
+    """The log of the target over the proposal.
+
+    As in a Metropolis test, a NaN density is outside the support.
+    """
     if not np.isfinite(log_proposal).all():
         raise ValueError("log_proposal is not finite at a point that proposal drew, so the two do not match.")
     if (log_density == np.inf).any():

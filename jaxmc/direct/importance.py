@@ -72,8 +72,8 @@ def importance_sample(
     (smoothed, shape), raw = pareto_smooth(logs), np.exp(logs - logs.max())
     if shape > (limit := min(1 - 1 / np.log10(num_draws), 0.7)):
         warnings.warn(
-            f"The weights' Pareto k is {shape:.2f}, above {limit:.2f}, so estimates and their errors cannot be "
-            "trusted. Use a proposal that is nearer the target, with heavier tails.",
+            f"The weights' Pareto k is {shape:.2f}, above {limit:.2f}, so estimates and their errors "
+            "cannot be trusted. Use a proposal that is nearer the target, with heavier tails.",
             SamplingWarning,
             stacklevel=2,
         )

@@ -11,7 +11,7 @@ LEAST_TAIL = 5
 
 
 def pareto_smooth(log_weights: Any) -> tuple[np.ndarray, float]:
-    """Normalised log weights, with the largest replaced by quantiles of a fit to them, and that fit's shape k.
+    """Normalised log weights, the largest replaced by quantiles of a fit to them, and the fit's shape k.
 
     Estimates are unreliable above a k of 0.7. It is -inf for weights with no tail, and inf for too few.
     """
@@ -27,13 +27,16 @@ def pareto_smooth(log_weights: Any) -> tuple[np.ndarray, float]:
 
 
 def tail_shape(values: np.ndarray) -> float:
-    """The shape of the generalised Pareto distribution that fits the largest values. Moments below 1 / k exist."""
+    """The shape of the generalised Pareto distribution that fits the largest values.
+
+    Moments below 1 / k exist.
+    """
     shape = _fit(values)[2]
     return shape if shape < np.inf else 0.0
 
 
 def _fit(values: np.ndarray) -> tuple[np.ndarray, float, float, float]:
-    """The indices of the tail in rising order, where it starts, and its shape and scale (Zhang and Stephens, 2009)."""
+    """The tail's indices in rising order, its start, and its shape and scale (Zhang and Stephens, 2009)."""
     size = math.ceil(min(len(values) / 5, 3 * math.sqrt(len(values))))
     if size < LEAST_TAIL:
         return np.zeros(0, int), 0.0, np.inf, 0.0

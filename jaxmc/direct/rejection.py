@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import jax
@@ -35,8 +36,8 @@ def rejection_sample(
 ) -> Accepted:
     """Keep each `proposal(key)` with chance exp(log_density - log_proposal - log_bound).
 
-    A proposal for which that exceeds 1 is an error. After `max_proposals`, the draws so far are returned with a
-    `SamplingWarning`.
+    A proposal for which that exceeds 1 is an error. After `max_proposals`, the draws so far are returned with
+    a `SamplingWarning`.
     """
     draw, rng = weighed(log_density, args, proposal, log_proposal), arguments.generator(key).spawn(1)[0]
     log_bound, wanted = (
@@ -49,21 +50,21 @@ def rejection_sample(
         excess = log_ratios(target, proposed) - log_bound
         rounding = 8 * np.finfo(target.dtype).eps * (1 + abs(proposed) + abs(log_bound))
         if (excess > rounding).any():
-            where = jax.tree.map(lambda leaf, worst=excess.argmax(): leaf[worst].tolist(), positions)
+            where = jax.tree.map(itemgetter(excess.argmax()), positions)
             raise ValueError(
                 f"The envelope is violated: log_density - log_proposal is {excess.max() + log_bound:.6g} at "
                 f"{where}, above log_bound, {log_bound:.6g}. Raise log_bound, or widen the proposal."
             )
         kept = np.flatnonzero(-rng.exponential(size=len(excess)) < excess)[: wanted - found]
-        pieces.append(jax.tree.map(lambda leaf, kept=kept: leaf[kept], positions))
+        pieces.append(jax.tree.map(itemgetter(kept), positions))
         found += len(kept)
         tried += int(kept[-1]) + 1 if found == wanted else len(excess)
         if found == wanted:
             break
     else:
         warnings.warn(
-            f"Only {found:,} of {wanted:,} draws were accepted in {tried:,} proposals. Lower log_bound if it is "
-            "slack, raise max_proposals, or use jaxmc.sample.",
+            f"Only {found:,} of {wanted:,} draws were accepted in {tried:,} proposals. Lower log_bound if "
+            "it is slack, raise max_proposals, or use jaxmc.sample.",
             SamplingWarning,
             stacklevel=2,
         )

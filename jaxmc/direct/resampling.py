@@ -26,7 +26,7 @@ def resample(
     log_weights: Any = None,
     method: Literal["multinomial", "systematic"] = "multinomial",
 ) -> PyTree:
-    """Draw with replacement from the empirical distribution on the leading axis, as many as it has by default.
+    """Draw with replacement from the empirical distribution on the leading axis, by default as many.
 
     "multinomial" draws are independent, as a bootstrap needs. "systematic" ones keep their order, and repeat
     each row within one of its expected number of times.
@@ -62,7 +62,7 @@ def thin(draws: PyTree) -> PyTree:
 def predict(
     simulate: Callable[..., PyTree], draws: PyTree, *, key: jax.Array, args: tuple[Any, ...] = ()
 ) -> PyTree:
-    """Posterior predictive draws: `simulate(key, position, *args)` at each of (chain, draw, ...), with its own key."""
+    """Posterior predictive draws: `simulate(key, position, *args)` at each of (chain, draw, ...)."""
     arguments.function("simulate", simulate)
     arguments.key_words(key)
     shape = leading_shape("draws", draws, 2)

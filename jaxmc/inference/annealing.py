@@ -43,8 +43,8 @@ def anneal(
 ) -> Annealed:
     """Look for the highest point of the kernel's `log_density`, by sampling it ever colder. Works under jit.
 
-    The temperature, which divides the log density, falls geometrically. `hottest` should be about the depth of
-    the valleys between peaks. Each chain adapts its own step size, if the kernel has one and a metric.
+    The temperature, which divides the log density, falls geometrically. `hottest` should be about the depth
+    of the valleys between peaks. Each chain adapts its own step size, if the kernel has one and a metric.
 
     Args:
         kernel: The move.
@@ -55,7 +55,7 @@ def anneal(
     ]
     stages = min(arguments.count("num_steps", num_steps), STAGES)
     kernel, states, version, _ = start(kernel, positions, None)
-    powers = 1 / jnp.geomspace(*temperatures, stages)
+    powers = 1 / jnp.geomspace(temperatures[0], temperatures[1], stages)
     return _anneal(kernel, states, arguments.key_words(key), powers, num_steps, version)
 
 

@@ -94,7 +94,7 @@ def chunk(kernel: Kernel, states: State, orders: Orders, record: Any, version: b
 
     draws, watched = observe(states, empty_info(states))
     store = room(draws, capacity(states)), room(watched, WINDOW)
-    states, store, offsets = fill(
+    states, (draws, watched), offsets = fill(
         kernel, states, orders.words, orders.counts, store, write, orders.offsets, orders.gain
     )
-    return states, Output(*store, offsets)
+    return states, Output(draws, watched, offsets)

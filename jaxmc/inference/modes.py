@@ -62,11 +62,12 @@ def find_modes(
 ) -> Modes:
     """Find the peaks of a differentiable density by L-BFGS from many starts, and weigh them.
 
-    Sequential Monte Carlo carries a mixture fitted to the peaks to the target, and each particle counts towards
-    the peak that best explains it. A peak that no start climbs is missed.
+    Sequential Monte Carlo carries a mixture fitted to the peaks to the target, and each particle counts
+    towards the peak that best explains it. A peak that no start climbs is missed.
 
     Args:
-        radius: Starts lie up to this far from `init` in each free coordinate, at all scales down to a hundredth.
+        radius: Starts lie up to this far from `init` in each free coordinate, at all scales down to a
+            hundredth.
     """
     kernel, rng = HMC(log_density, args=args, constraints=constraints), arguments.generator(key)
     init, radius = kernel.as_arrays("init", init), arguments.real_array("radius", radius, 0, positive=True)
@@ -125,7 +126,7 @@ class _Flat(Module):
 
 
 class _Mixture(Module):
-    """Student t's at the peaks: inverse factors, their log determinants, log weights and likely log masses."""
+    """A t at each peak: inverse factors, their log determinants, log weights and likely log masses."""
 
     centres: Any
     inverses: Any
@@ -206,7 +207,8 @@ def _distinct(
         raise ValueError(
             "log_density is not finite at any start. Check the data, init, constraints and radius."
         )
-    left, found = np.isfinite(heights), []
+    left = np.isfinite(heights)
+    found: list[tuple[np.ndarray, np.ndarray, float]] = []
     while left.any():
         top = np.flatnonzero(left)[heights[left].argmax()]
         # A point belongs to this peak if the straight way up to it has no dip.
@@ -217,7 +219,8 @@ def _distinct(
         outside = (drops > 0.5).all(0)
         if not found and not outside.any(1).all():
             raise ValueError(
-                "The density does not fall away from its highest point in every direction. It may be improper."
+                "The density does not fall away from its highest point in every direction. It may be "
+                "improper."
             )
         widths = (
             np.array([REACHES[(side > 0.5).argmax(1)] for side in drops]).mean(0)
@@ -230,7 +233,8 @@ def _distinct(
             found.append((points[top], axes * widths, heights[top] + np.log(widths).sum()))
         if len(found) > MOST_PEAKS:
             raise ValueError(
-                f"The density has over {MOST_PEAKS} peaks, or a flat ridge. Use a smaller radius, or tempering."
+                f"The density has over {MOST_PEAKS} peaks, or a flat ridge. Use a smaller radius, or "
+                "tempering."
             )
     return tuple(map(np.array, zip(*found, strict=True)))  # type: ignore[return-value]
 
@@ -244,7 +248,10 @@ def _lowest_between(flat: _Flat, points: jax.Array, peak: jax.Array, version: by
 
 @partial(jax.jit, static_argnums=2)
 def _probe(flat: _Flat, peak: jax.Array, version: bytes) -> tuple[jax.Array, jax.Array]:
-    """The Hessian's axes, and the fall along them, shaped (side, axis, reach). It also suits a kink or a flat top."""
+    """The Hessian's axes, and the fall along them, shaped (side, axis, reach).
+
+    It also suits a kink or a flat top.
+    """
     axes = jnp.linalg.eigh(jnp.nan_to_num(jax.hessian(flat)(peak)))[1]
     reaches = jnp.asarray(np.stack([REACHES, -REACHES]), peak.dtype)
     along = jax.lax.map(

@@ -51,8 +51,8 @@ def sample(
         key: One random key.
         args: Data and parameters. They are traced, so new values never recompile.
         constraints: A pytree like `init`, of `jaxmc.positive`, `jaxmc.interval(a, b)` and the like.
-        discrete: For each discrete entry of a dictionary `init`: its number of categories, its possible values,
-            or a block for `Gibbs`. If all of `init` is discrete, one such value.
+        discrete: For each discrete entry of a dictionary `init`: its number of categories, its possible
+            values, or a block for `Gibbs`. If all of `init` is discrete, one such value.
         kernel: The move to tune and use. It is aimed at `log_density`, and keeps its own args and constraints
             unless these are given. By default HMC, or a random walk if `log_density` has no derivative.
         target_ess: Sample until every quantity's bulk and tail ESS reach this, and R-hat passes.

@@ -41,7 +41,7 @@ KEPT = 0.7
 """Each rise in temperature keeps this share of the effective sample size."""
 
 MOVES, MOST_ROUNDS, FORGOTTEN = 4, 40, 0.1
-"""After resampling, particles move in rounds until their likelihoods correlate this little with the old ones."""
+"""Resampled particles move in rounds until their likelihoods correlate this little with the old ones."""
 
 LEVEL = 1.1
 """Or, as within separate peaks, until they get no further than this times as far in twice the time."""
@@ -105,8 +105,8 @@ def update(
 ) -> Particles:
     """Carry `draws` of `log_density(position, *args)` to `log_density(position, *new_args)`.
 
-    `new_args` holds all the data, old and new, and `draws` is shaped (chain, draw, ...). `log_evidence` is the
-    log ratio of the two integrals: how well the old data predicted the new. The rest is as in `evidence`.
+    `new_args` holds all the data, old and new, and `draws` is shaped (chain, draw, ...). `log_evidence` is
+    the log ratio of the two integrals: how well the old data predicted the new. The rest is as in `evidence`.
     """
     old, new = (Target(log_density, args=given, constraints=constraints) for given in (args, new_args))
     rng, size = arguments.generator(key), int(np.prod(leading_shape("draws", draws, 2)))
@@ -124,7 +124,7 @@ def whole_islands(num_particles: int) -> int:
 
 
 def temper(path: Posterior, free: PyTree, kernel: Kernel | None, rng: np.random.Generator) -> Particles:
-    """Carry draws of the base of a path to its end, in free coordinates, and in float64 if float32 is too coarse."""
+    """Carry draws of the base of a path to its end, in free coordinates, and in float64 if need be."""
     if kernel is None:
         try:  # As a part, HMC is tuned to the shape within a peak, and not to the distance between peaks.
             return temper(path, free, Cycle(unaimed, [HMC]), rng)
@@ -132,7 +132,8 @@ def temper(path: Posterior, free: PyTree, kernel: Kernel | None, rng: np.random.
             return temper(path, free, RandomWalk(unaimed), rng)
     if not isinstance(kernel, Kernel) or kernel.ensemble or not kernel.exact:
         raise TypeError(
-            f"kernel must be an exact kernel for single chains, such as jaxmc.HMC(log_density), but is {kernel!r}."
+            "kernel must be an exact kernel for single chains, such as jaxmc.HMC(log_density), but is "
+            f"{kernel!r}."
         )
     free = kernel.as_arrays("The particles", free)
     with serial_blas(), np.errstate(all="ignore"):
@@ -198,8 +199,8 @@ def _temper(
     fits = fits_at(free)
     if not np.isfinite(fits).any(1).all():
         raise ValueError(
-            f"The likelihood is zero or NaN at {np.isinf(fits).sum():,} of {count:,} starting draws, which is too many. "
-            "Check the data for NaN, or raise num_particles."
+            f"The likelihood is zero or NaN at {np.isinf(fits).sum():,} of {count:,} starting draws, which "
+            "is too many. Check the data for NaN, or raise num_particles."
         )
     with closing(Ensemble(layout, _nothing, version, rng)) as ensemble:
         while powers[-1] < 1:
@@ -219,8 +220,8 @@ def _temper(
         coarse and precision.widened(free) is not None
     ):
         warnings.warn(
-            "The particles did not mix, or a few groups of them carry all the weight, so the evidence and its "
-            "error cannot be trusted. Raise num_particles, or pass a better kernel.",
+            "The particles did not mix, or a few groups of them carry all the weight, so the evidence and "
+            "its error cannot be trusted. Raise num_particles, or pass a better kernel.",
             SamplingWarning,
             stacklevel=5,
         )

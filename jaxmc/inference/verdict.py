@@ -96,7 +96,10 @@ class Evidence(NamedTuple):
             yield from _mixing_problems(Names(self.draws.values), self.mixing, self.least_ess)
 
     def _ebfmi(self) -> float:
-        """Against the variance over all chains, which short chains do not understate. NaN with no momentum."""
+        """Against the variance over all chains, which short chains do not understate.
+
+        NaN with no momentum.
+        """
         energy = self.draws.info.energy
         if type(self.kernel) not in (HMC, NUTS) or energy.shape[1] < MIN_DRAWS:
             return np.nan
@@ -105,16 +108,17 @@ class Evidence(NamedTuple):
     def _kernel_problems(self, states: State) -> Iterator[Problem]:
         if not self.kernel.exact:
             yield Problem(
-                f"{type(self.kernel).__name__} is inexact: its draws are biased by an amount that no check here "
-                "can see. Compare with a run at a smaller step_size, or use an exact kernel.",
+                f"{type(self.kernel).__name__} is inexact: its draws are biased by an amount that no check "
+                "here can see. Compare with a run at a smaller step_size, or use an exact kernel.",
                 "inexact",
             )
         if isinstance(self.kernel, ParallelTempering):
             trips = self.kernel.round_trips(states)
             if trips.sum() < LEAST_ROUND_TRIPS:
                 yield Problem(
-                    f"Replicas made only {trips.sum()} round trips between the target and the hottest rung, so the "
-                    "weights of separate peaks may be wrong. Raise num_temperatures, or run longer.",
+                    f"Replicas made only {trips.sum()} round trips between the target and the hottest "
+                    "rung, so the weights of separate peaks may be wrong. Raise num_temperatures, or run "
+                    "longer.",
                     "tempering",
                 )
 

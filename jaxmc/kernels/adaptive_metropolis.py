@@ -18,17 +18,17 @@ TARGET_ACCEPTANCE = 0.25
 
 
 class Learned(NamedTuple):
-    """A square root of one chain's proposal covariance, and the steps it has learned from, or -1 once frozen."""
+    """A square root of one chain's proposal covariance, and its steps of learning, or -1 once frozen."""
 
     factor: Array
     count: Array
 
 
 class AdaptiveMetropolis(MetropolisKernel):
-    """A random walk in which each chain learns its own proposal covariance as it goes, starting from `step_size`.
+    """A random walk in which each chain learns its own proposal covariance, starting from `step_size`.
 
-    It stops learning after the `burn_in` of `run` or the warm-up of `sample`, and is then exact. With no burn-in
-    it learns ever more slowly, and is exact only in the limit.
+    It stops learning after the `burn_in` of `run` or the warm-up of `sample`, and is then exact. With no
+    burn-in it learns ever more slowly, and is exact only in the limit.
     """
 
     step_size: Scalar = 0.1

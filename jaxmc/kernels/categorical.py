@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmc.core import arguments
-from jaxmc.core.module import PyTree, static
+from jaxmc.core.module import Array, PyTree, static
 from jaxmc.core.state import Info, State
 from jaxmc.kernels.discrete import SiteKernel, at, choose, put
 
@@ -34,26 +34,27 @@ class _Valued(SiteKernel):
         )
         if not hasattr(values, "__len__") or not 2 <= len(values) <= MOST_VALUES:
             raise ValueError(
-                f"values must list 2 to {MOST_VALUES:,} numbers, but is {self.values!r}. For more, use jaxmc.Neighbours."
+                f"values must list 2 to {MOST_VALUES:,} numbers, but is {self.values!r}. For more, use "
+                "jaxmc.Neighbours."
             )
         listed = np.asarray(values)
         if listed.ndim != 1 or listed.dtype.kind not in "biuf" or len(set(listed.tolist())) < len(listed):
             raise ValueError(f"values must be distinct numbers, but is {self.values!r}.")
         self._set(values=tuple(listed.tolist()))
 
-    def options(self, position: jax.Array) -> jax.Array:
+    def options(self, position: Array) -> jax.Array:
         """The values, with the position's dtype."""
         options = np.asarray(self.values).astype(position.dtype)
         if not np.allclose(options, self.values):
             raise TypeError(f"A position of dtype {position.dtype} cannot hold the values {self.values[:8]}.")
         return jnp.asarray(options)
 
-    def other(self, position: jax.Array, site: jax.Array, shift: jax.Array) -> jax.Array:
+    def other(self, position: Array, site: Array, shift: Array) -> jax.Array:
         """The value `shift` places after the one at `site`, going round."""
         options = self.options(position)
         return options[((options == at(position, site)[..., None]).argmax(-1) + shift) % len(options)]
 
-    def gains(self, state: State, sites: jax.Array, values: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def gains(self, state: State, sites: Array, values: Array) -> tuple[jax.Array, jax.Array]:
         """`gain` for each of several moves, with -inf for one that leaves the support."""
         gains, after = jax.vmap(lambda site, value: self.gain(state, site, value, (site, value)))(
             sites, values
@@ -69,7 +70,8 @@ class _Valued(SiteKernel):
         given = np.asarray(positions)
         if (stray := given[~np.isin(given, np.asarray(self.options(given)))]).size:
             raise ValueError(
-                f"The position holds {stray[0]}, which is not among the values {self.values[:8]}. Set values=."
+                f"The position holds {stray[0]}, which is not among the values {self.values[:8]}. Set "
+                "values=."
             )
         super().check(positions)
 
@@ -84,7 +86,7 @@ class Categorical(_Valued):
     _: KW_ONLY
     num_moves: int | None = static(default=None)
 
-    def update(self, state: State, sites: jax.Array, uniform: jax.Array) -> tuple[State, Info]:
+    def update(self, state: State, sites: Array, uniform: Array) -> tuple[State, Info]:
         site, count = choose(sites[0], state.position.size), len(self.values)
         values = jax.vmap(self.other, (None, None, 0))(state.position, site, jnp.arange(count))
         gains, after = self.gains(state, jnp.full(count - 1, site), values[1:])
@@ -101,7 +103,7 @@ class BitFlip(_Valued):
     `change(position, site, value, *args)` is for setting one entry to another value.
     """
 
-    def update(self, state: State, sites: jax.Array, uniform: jax.Array) -> tuple[State, Info]:
+    def update(self, state: State, sites: Array, uniform: Array) -> tuple[State, Info]:
         size = state.position.size
         site, shift = choose(sites[0], size), 1 + choose(sites[1], len(self.values) - 1)
         value, rest = self.other(state.position, site, shift), uniform[1] < 1 / (size + 1)
@@ -115,7 +117,7 @@ class Informed(_Valued):
     `change(position, site, value, *args)` is for setting one entry to another value.
     """
 
-    def update(self, state: State, sites: jax.Array, uniform: jax.Array) -> tuple[State, Info]:
+    def update(self, state: State, sites: Array, uniform: Array) -> tuple[State, Info]:
         places, shifts = np.divmod(
             np.arange(state.position.size * (len(self.values) - 1)), len(self.values) - 1
         )
@@ -139,6 +141,6 @@ class Informed(_Valued):
         return state, info._replace(num_evaluations=(2 * len(places) + 1) * (self.change is None))
 
 
-def _draw_index(log_weights: jax.Array, uniform: jax.Array) -> jax.Array:
+def _draw_index(log_weights: Array, uniform: Array) -> jax.Array:
     totals = jnp.cumsum(jnp.exp(log_weights - log_weights.max()))
     return (totals < uniform * totals[-1]).sum()

@@ -76,7 +76,10 @@ class SiteKernel(Kernel):
     def gain(
         self, state: State, sites: jax.Array, values: jax.Array, move: tuple[Any, ...]
     ) -> tuple[Array, Array]:
-        """The change in log density from putting `values` at `sites`, and the new one. `change` gets `move`."""
+        """The change in log density from putting `values` at `sites`, and the new one.
+
+        `change` gets `move`.
+        """
         if self.change is None:
             after = self.free_log_density(put(state.position, sites, values))
             return after - state.log_density, after
@@ -120,8 +123,8 @@ class SiteKernel(Kernel):
         wrong = ~np.isclose(np.diff(claimed), np.diff(actual), 1e-3, 1e-5 * (1 + np.abs(actual[1:])))
         if np.isfinite(actual[0]) and wrong.any():
             raise ValueError(
-                f"change disagrees with log_density: it gave {np.diff(claimed)[wrong][0]:.6g} for a step that "
-                f"changed the log density by {np.diff(actual)[wrong][0]:.6g}."
+                f"change disagrees with log_density: it gave {np.diff(claimed)[wrong][0]:.6g} for a step "
+                f"that changed the log density by {np.diff(actual)[wrong][0]:.6g}."
             )
 
     def _array(self, position: PyTree) -> Array:

@@ -105,7 +105,8 @@ class Gibbs(Sequential):
                 f"has {sorted(position)}" if isinstance(position, dict) else f"is a {type(position).__name__}"
             )
             raise ValueError(
-                f"The position must be a dictionary whose entries are the blocks' {sorted(set(named))}, but {found}."
+                f"The position must be a dictionary whose entries are the blocks' {sorted(set(named))}, "
+                f"but {found}."
             )
         return self._blockwise(lambda part, block: part.real_leaves(block), position)
 
@@ -114,7 +115,7 @@ class Gibbs(Sequential):
 
     def check(self, positions: PyTree) -> None:
         first = jax.tree.map(lambda leaf: leaf[0], positions)
-        state = self.state_at(self.unconstrain(first), None)
+        state = self.state_at(self.unconstrain(first), jnp.zeros(()))
         for index in range(len(self.parts)):
             self.aim(index, state).check(self.block(index, positions))
 

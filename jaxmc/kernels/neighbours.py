@@ -16,11 +16,13 @@ from jaxmc.core.state import State, select
 class Neighbours(MetropolisKernel):
     """Propose one of the position's neighbours, or the position itself, with equal chances, and test it.
 
-    The Hastings term corrects for unequal degrees and repeats. A neighbour that does not lead back is rejected.
+    The Hastings term corrects for unequal degrees and repeats. A neighbour that does not lead back is
+    rejected.
 
     Attributes:
         neighbours: `neighbours(position)` returns the candidates, stacked on a leading axis, and a boolean
-            vector that says which are real. For positions 0 to n - 1, it may be a list of each one's neighbours.
+            vector that says which are real. For positions 0 to n - 1, it may be a list of each one's
+            neighbours.
     """
 
     neighbours: Callable[[PyTree], tuple[PyTree, Any]]

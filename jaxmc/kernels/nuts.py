@@ -10,7 +10,6 @@ from jaxmc.core import arguments
 from jaxmc.core.integrator import integrate
 from jaxmc.core.metropolis import DIVERGENCE
 from jaxmc.core.module import PyTree, static
-from jaxmc.core.noise import to_normal
 from jaxmc.core.scaled import ScaledKernel
 from jaxmc.core.searching import Search, SearchingKernel
 from jaxmc.core.state import Info, State, select
@@ -47,7 +46,9 @@ class _Tree(NamedTuple):
 
 
 class NUTS(ScaledKernel, SearchingKernel):
-    """Double a leapfrog trajectory, forwards or backwards at random, until it turns back. Draw from its points.
+    """Double a leapfrog trajectory, forwards or backwards at random, until it turns back.
+
+    Draw from its points.
 
     Attributes:
         max_depth: The most doublings, so a step takes under 2**max_depth gradients.
@@ -64,11 +65,11 @@ class NUTS(ScaledKernel, SearchingKernel):
         if arguments.count("max_depth", self.max_depth) > 20:
             raise ValueError(f"max_depth must be at most 20, but is {self.max_depth}.")
 
-    def begin(self, state: State, vector: jax.Array, uniforms: jax.Array, old: PyTree) -> _Tree:
-        momentum, zero = to_normal(vector), jnp.zeros_like(state.log_density)
+    def begin(self, state: State, normal: jax.Array, uniforms: jax.Array, old: PyTree) -> _Tree:
+        momentum, zero = normal, jnp.zeros_like(state.log_density)
         ahead, behind = (_End(state.free, state.gradient, sign * momentum) for sign in (1, -1))
         energy = (momentum @ momentum / 2 - state.log_density).astype(zero.dtype)
-        rows = jnp.zeros((max(self.max_depth - 1, 1), len(vector)), vector.dtype)
+        rows = jnp.zeros((max(self.max_depth - 1, 1), len(normal)), normal.dtype)
         candidate, marks = (state, (rows, rows, rows[:, 0])) if old is None else (old.candidate, old.marks)
         return _Tree(ahead, behind, 0 * momentum, energy, zero, candidate, zero, zero - jnp.inf, marks)
 
@@ -131,12 +132,16 @@ def _check_subtrees(
     An even leaf begins subtrees, and is marked at the level of its number of set bits. An odd leaf ends one
     subtree for each of its trailing ones, and those began at the levels just below its own.
     """
-    momenta, spans, products = marks
-    top, levels, product = jax.lax.population_count(index), jnp.arange(len(products)), span @ momentum
-    ending = (levels < top) & (levels >= jax.lax.population_count(index & (index + 1)))
-    turned = ((momenta * span[None]).sum(1) <= products) | (product <= (spans * momentum[None]).sum(1))
-    # An odd leaf's level is above all in use, so marking it as well does no harm.
+    top, product = jax.lax.population_count(index), span @ momentum
+    # An odd leaf's level is above all in use, so marking it too does no harm. Writing first saves a copy.
     marks = jax.tree.map(
         lambda rows, row: rows.at[top].set(row, mode="drop"), marks, (momentum, span, product)
     )
-    return marks, (ending & turned).any()
+
+    def check(level: jax.Array, turned: jax.Array) -> jax.Array:
+        first, before, inner = (rows.at[level].get(mode="clip") for rows in marks)
+        return turned | (span @ first <= inner) | (product <= before @ momentum)
+
+    return marks, jax.lax.fori_loop(
+        jax.lax.population_count(index & (index + 1)), top, check, jnp.asarray(False)
+    )

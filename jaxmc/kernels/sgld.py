@@ -20,8 +20,9 @@ from jaxmc.core.target import Target
 class SGLD(Kernel):
     """MALA's proposal, with the gradient from a minibatch and no accept test. It is INEXACT.
 
-    The bias grows with `step_size`, which `sample` therefore does not tune. `log_density` must be a `Posterior`
-    whose likelihood adds up over the rows of `args`. A state's log density and gradient are estimates.
+    The bias grows with `step_size`, which `sample` therefore does not tune. `log_density` must be a
+    `Posterior` whose likelihood adds up over the rows of `args`. A state's log density and gradient are
+    estimates.
 
     Attributes:
         batch_size: The rows that each chain draws for a step, with replacement, from every array in `args`.
@@ -64,7 +65,10 @@ class SGLD(Kernel):
         posterior: Any = self.log_density
         share = self._num_rows() / self.batch_size
         scaled = posterior.replace(log_likelihood=lambda *given: share * posterior.log_likelihood(*given))
-        batch = jax.tree.map(lambda leaf: jnp.asarray(leaf)[rows] if jnp.ndim(leaf) else leaf, self.args)
+        batch = jax.tree.map(
+            lambda leaf: jnp.asarray(leaf).at[rows].get(mode="promise_in_bounds") if jnp.ndim(leaf) else leaf,
+            self.args,
+        )
         return self.state_at(
             free, *Target(scaled, args=batch, constraints=self.constraints).value_and_gradient(free)
         )
@@ -75,6 +79,7 @@ class SGLD(Kernel):
         lengths = {len(leaf) for leaf in jax.tree.leaves(self.args) if jnp.ndim(leaf)}
         if len(lengths) != 1:
             raise ValueError(
-                f"SGLD draws rows from every array in args, so they need one length, but have {sorted(lengths)}."
+                "SGLD draws rows from every array in args, so they need one length, but have "
+                f"{sorted(lengths)}."
             )
         return lengths.pop()

@@ -11,7 +11,6 @@ from jax.flatten_util import ravel_pytree
 from jaxmc.core import arguments
 from jaxmc.core.metrics import Metric
 from jaxmc.core.module import PyTree, Scalar
-from jaxmc.core.noise import to_normal
 from jaxmc.core.scaled import ScaledKernel
 from jaxmc.core.searching import Search, SearchingKernel
 from jaxmc.core.state import Info, State, select
@@ -24,24 +23,51 @@ MOST_EVALUATIONS = 200
 
 
 class _Bracket(NamedTuple):
-    """An interval about 0 on a path through the current point, and how far below that point the slice lies."""
+    """An interval about 0 on a path through the current point.
+
+    Attributes:
+        depth: How far below the current log density the slice lies.
+        place, height: The place that was taken, and its log density, which until then is the current one.
+    """
 
     path: PyTree
     depth: jax.Array
     low: jax.Array
     high: jax.Array
+    place: PyTree
+    height: jax.Array
 
 
-def _shrink(search: Search, bracket: _Bracket, place: jax.Array, found: State, inside: jax.Array) -> Search:
-    """Take the point `found` at `place` if it is `inside` the slice, or else cut the bracket there."""
-    state, count = select(inside, found, search.state), search.info.num_evaluations
-    low, high = select(place < 0, (place, bracket.high), (bracket.low, place))
-    info = Info(inside, inside, False, -state.log_density, count)
-    return Search(state, info, inside | (count >= MOST_EVALUATIONS), bracket._replace(low=low, high=high))
+class _SliceKernel(SearchingKernel):
+    patience: ClassVar[float] = 3.0  # A pass is cheap beside drawing a direction.
+
+    def along(self, state: State, path: PyTree, place: PyTree) -> PyTree:
+        """The free position at a place on the path."""
+        raise NotImplementedError
+
+    def finish(self, search: Search) -> State:
+        bracket = search.scratch[0]
+        found = self.state_at(self.along(search.state, bracket.path, bracket.place), bracket.height)
+        return select(search.info.accepted, found, search.state)
 
 
-class Slice(ScaledKernel, SearchingKernel):
-    """Slice sampling along a random direction. It needs no gradient, never rejects, and forgives its step size.
+def _shrink(
+    search: Search, cut: jax.Array, place: PyTree, height: jax.Array, inside: jax.Array
+) -> tuple[Search, _Bracket]:
+    """Take `place` if it is `inside` the slice, or else `cut` the bracket there."""
+    bracket, count = search.scratch[0], search.info.num_evaluations
+    low, high = select(cut < 0, (cut, bracket.high), (bracket.low, cut))
+    place, height = select(inside & ~search.done, (place, height), (bracket.place, bracket.height))
+    search = search._replace(
+        info=Info(inside, inside, False, -height, count), done=inside | (count >= MOST_EVALUATIONS)
+    )
+    return search, bracket._replace(low=low, high=high, place=place, height=height)
+
+
+class Slice(ScaledKernel, _SliceKernel):
+    """Slice sampling along a random direction.
+
+    It needs no gradient, never rejects, and forgives its step size.
 
     The bracket starts `step_size` wide in the metric's coordinates, steps out, and then shrinks.
     """
@@ -51,32 +77,35 @@ class Slice(ScaledKernel, SearchingKernel):
     target_acceptance: ClassVar[float] = 1.0  # Tuning fits the metric, and leaves the width alone.
     first_step: ClassVar[float] = 2.2
 
-    def begin(self, state: State, vector: jax.Array, uniforms: jax.Array, old: PyTree) -> PyTree:
-        normal, left = to_normal(vector), (MOST_WIDTHS * uniforms[2]).astype(jnp.int32)
+    def begin(self, state: State, normal: jax.Array, uniforms: jax.Array, old: PyTree) -> PyTree:
+        left = (MOST_WIDTHS * uniforms[2]).astype(jnp.int32)
         direction = self.metric.apply(
             normal * (jnp.asarray(self.step_size, normal.dtype) / jnp.sqrt(normal @ normal))
         )
-        return (
-            _Bracket(direction, jnp.log(uniforms[0]), -uniforms[1], 1 - uniforms[1]),
-            left,
-            MOST_WIDTHS - 1 - left,
+        bracket = _Bracket(
+            direction, jnp.log(uniforms[0]), -uniforms[1], 1 - uniforms[1], 0 * uniforms[0], state.log_density
         )
+        return bracket, left, MOST_WIDTHS - 1 - left
+
+    def along(self, state: State, path: PyTree, place: PyTree) -> PyTree:
+        point, unravel = ravel_pytree(state.free)
+        return unravel(point + place * path)
 
     def proceed(self, search: Search, uniforms: jax.Array) -> Search:
         bracket, left, right = search.scratch
-        (direction, depth, low, high), (point, unravel) = bracket, ravel_pytree(search.state.free)
+        direction, depth, low, high, *_ = bracket
         place = jnp.where(left > 0, low, jnp.where(right > 0, high, low + uniforms[0] * (high - low)))
-        found = self.evaluate(unravel(point + place * direction))
-        inside = jnp.isfinite(found.log_density) & (found.log_density - search.state.log_density > depth)
+        height = self.free_log_density(self.along(search.state, direction, place))
+        inside = jnp.isfinite(height) & (height - search.state.log_density > depth)
 
         shrinking = (left == 0) & (right == 0)
-        shrunk = _shrink(search, bracket, place, found, inside & shrinking)
+        search, shrunk = _shrink(search, place, place, height, inside & shrinking)
         wider = bracket._replace(low=low - (inside & (left > 0)), high=high + (inside & (left == 0)))
         steps = select(left > 0, ((left - 1) * inside, right), (left, jnp.maximum(right - 1, 0) * inside))
-        return shrunk._replace(scratch=(select(shrinking, shrunk.scratch, wider), *steps))
+        return search._replace(scratch=(select(shrinking, shrunk, wider), *steps))
 
 
-class EllipticalSlice(SearchingKernel):
+class EllipticalSlice(_SliceKernel):
     """Slice sampling round ellipses drawn from a Gaussian. It suits a Gaussian prior and a weak likelihood.
 
     `log_density` is the whole target, prior included. The draws are exact whatever the Gaussian is.
@@ -104,21 +133,36 @@ class EllipticalSlice(SearchingKernel):
     def replace(self, **changes: Any) -> Any:
         return super().replace(**changes, **({"_inverse": None} if "metric" in changes else {}))
 
-    def begin(self, state: State, vector: jax.Array, uniforms: jax.Array, old: PyTree) -> PyTree:
-        self.metric.check_size(len(vector))
-        normal, here = to_normal(vector), self._inverse.transpose(self._centred(state)[0])
+    def begin(self, state: State, normal: jax.Array, uniforms: jax.Array, old: PyTree) -> PyTree:
+        self.metric.check_size(len(normal))
+        here = self._inverse.transpose(self._centred(state)[0])
         # What the Gaussian's log density needs along the ellipse, so that no point on it is whitened.
         path = self.metric.apply(normal), normal @ normal - here @ here, here @ normal
-        return _Bracket(path, jnp.log(uniforms[0]), 2 * jnp.pi * (uniforms[1] - 1), 2 * jnp.pi * uniforms[1])
+        turn = 2 * jnp.pi * uniforms[1]
+        place = jnp.cos(turn), jnp.sin(turn)
+        return (
+            _Bracket(path, jnp.log(uniforms[0]), turn - 2 * jnp.pi, turn, place, state.log_density),
+            turn,
+            place,
+        )
+
+    def along(self, state: State, path: PyTree, place: PyTree) -> PyTree:
+        centred, unravel = self._centred(state)
+        return unravel(jnp.asarray(self.mean, centred.dtype) + place[0] * centred + place[1] * path[0])
 
     def proceed(self, search: Search, uniforms: jax.Array) -> Search:
-        (other, excess, overlap), depth, low, high = bracket = search.scratch
-        first = search.info.num_evaluations == 1
-        angle = jnp.where(first, high, low + uniforms[0] * (high - low))
-        (centred, unravel), sine, cosine = self._centred(search.state), jnp.sin(angle), jnp.cos(angle)
-        found = self.evaluate(unravel(jnp.asarray(self.mean, other.dtype) + cosine * centred + sine * other))
-        gain = found.log_density - search.state.log_density + sine * (sine * excess / 2 + cosine * overlap)
-        return _shrink(search, bracket, angle, found, jnp.isfinite(found.log_density) & (gain > depth))
+        bracket, angle, (cosine, sine) = search.scratch
+        height, (_, excess, overlap) = (
+            self.free_log_density(self.along(search.state, bracket.path, (cosine, sine))),
+            bracket.path,
+        )
+        gain = height - search.state.log_density + sine * (sine * excess / 2 + cosine * overlap)
+        search, bracket = _shrink(
+            search, angle, (cosine, sine), height, jnp.isfinite(height) & (gain > bracket.depth)
+        )
+        # The next point is carried, since XLA would otherwise take its sine again for every coordinate.
+        angle = bracket.low + uniforms[0] * (bracket.high - bracket.low)
+        return search._replace(scratch=(bracket, angle, (jnp.cos(angle), jnp.sin(angle))))
 
     def _centred(self, state: State) -> tuple[jax.Array, Any]:
         point, unravel = ravel_pytree(state.free)

@@ -19,8 +19,8 @@ class Stretch(Kernel):
     """Move each chain along the line through another, by a factor between 1 / `scale` and `scale`.
 
     It needs no gradient and no tuning, and is blind to linear correlations. The chains are its walkers, so
-    `step` takes all their states at once, as from `jax.vmap(kernel.init)(positions)`. Half move, given the other
-    half, and then the reverse.
+    `step` takes all their states at once, as from `jax.vmap(kernel.init)(positions)`. Half move, given the
+    other half, and then the reverse.
     """
 
     scale: Scalar = 2.0
@@ -64,8 +64,9 @@ class Stretch(Kernel):
             not spread.all() or np.linalg.matrix_rank((points - points[0]) / spread) < len(spread)
         ):
             raise ValueError(
-                f"Stretch never leaves the plane that its starts span, and these {len(points)} do not span all "
-                f"{len(spread)} dimensions. Start at least {2 * len(spread)} chains, each from its own point."
+                f"Stretch never leaves the plane that its starts span, and these {len(points)} do not span "
+                f"all {len(spread)} dimensions. Start at least {2 * len(spread)} chains, each from its own "
+                "point."
             )
 
     def _stretch(self, state: State, numbers: jax.Array, others: jax.Array) -> tuple[State, Info]:

@@ -48,7 +48,8 @@ class StringEdits(MetropolisKernel):
         ]
         edited = jnp.where((places == place) & (growth >= 0), (letter % size).astype(text.dtype), shifted)
         possible = jnp.where(growth > 0, length < len(text), length > 0)
-        # An insertion and the deletion that undoes it choose among equally many places, but only one a letter.
+        # An insertion and the deletion that undoes it choose among equally many places, but only one a
+        # letter.
         surprise = jnp.where(possible, growth * np.log(size).item(), -jnp.inf)
         return Proposal(self.evaluate(jnp.where(possible, edited, text)), surprise)
 

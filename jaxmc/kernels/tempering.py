@@ -113,7 +113,7 @@ class ParallelTempering(Composite):
         return [jax.tree.map(lambda leaf, k=k: leaf[:, :, k], memory.reports) for k in range(len(self.parts))]
 
     def round_trips(self, state: State) -> np.ndarray:
-        """For each chain, how often since warm-up a replica went from the target to the hottest rung and back."""
+        """Each chain's trips since warm-up, by any replica, from the target to the hottest rung and back."""
         return np.asarray(state.memory.round_trips)
 
     def log_evidence(self, state: State) -> Estimate:
@@ -130,7 +130,8 @@ class ParallelTempering(Composite):
             or not np.all(state.memory.num_steps)
         ):
             raise ValueError(
-                "The evidence needs a ladder that starts at 0, and the last states of a run of several chains."
+                "The evidence needs a ladder that starts at 0, and the last states of a run of several "
+                "chains."
             )
         pooled = np.logaddexp.reduce(logs) - np.log(len(logs))
         influence = (np.exp(logs - pooled) * [[1], [-1]]).sum((1, 2))

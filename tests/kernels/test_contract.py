@@ -85,8 +85,14 @@ KERNELS = {
     "hmc": partial(jaxmc.HMC, step_size=0.5, num_steps=3),
     "hmc_dense": partial(jaxmc.HMC, num_steps=2, step_size=0.9, jitter=0.5, metric=DENSE),
     "hmc_as_tuned": partial(
-        jaxmc.HMC, step_size=1.1, trajectory_length=2.0, jitter=0.5, short_steps=0.3, frequency=1.0,
-        metric=LOW_RANK, constraints=POSITIVE,
+        jaxmc.HMC,
+        step_size=1.1,
+        trajectory_length=2.0,
+        jitter=0.5,
+        short_steps=0.3,
+        frequency=1.0,
+        metric=LOW_RANK,
+        constraints=POSITIVE,
     ),
     "barker": partial(jaxmc.Barker, step_size=1.3, metric=DENSE, constraints=POSITIVE),
     "microcanonical": partial(jaxmc.Microcanonical, step_size=1.1, num_steps=2, metric=LOW_RANK),
@@ -96,11 +102,13 @@ KERNELS = {
     "adaptive": partial(jaxmc.AdaptiveMetropolis, step_size=0.8),
     "stretch": partial(jaxmc.Stretch, constraints=POSITIVE),
     "cycle": partial(jaxmc.Cycle, kernels=[WALK, LANGEVIN], order="random", constraints=POSITIVE),
-    "mixture": partial(jaxmc.Mixture, kernels=[LANGEVIN, partial(jaxmc.Cycle, kernels=[WALK])], weights=[1, 3]),
+    "mixture": partial(
+        jaxmc.Mixture, kernels=[LANGEVIN, partial(jaxmc.Cycle, kernels=[WALK])], weights=[1, 3]
+    ),
     "gibbs": partial(jaxmc.Gibbs, blocks={("pair",): LANGEVIN, "rate": WALK}, constraints=POSITIVE),
     "gibbs_exact": partial(jaxmc.Gibbs, blocks={"pair": WALK, "rate": draw_rate}, order="random"),
     "tempering": partial(jaxmc.ParallelTempering, kernel=WALK, inverse_temperatures=[0, 0.4, 1], width=1.5),
-}  # fmt: skip
+}
 
 BURN_IN = {jaxmc.AdaptiveMetropolis: 60, jaxmc.ParallelTempering: 60}
 """These keep more than a position, and an exact draw of that alone is not stationary for the rest."""

@@ -55,7 +55,10 @@ KERNELS = {
     "categorical": (partial(jaxmc.Categorical, values=3), TRIPLES),
     "categorical_change": (partial(jaxmc.Categorical, values=3, change=set_change, num_moves=2), TRIPLES),
     "bits": (jaxmc.BitFlip, product([False, True], 4)),
-    "spins": (partial(jaxmc.BitFlip, values=(-1, 1), change=set_change, num_moves=None), product([-1.0, 1], 2, 2)),
+    "spins": (
+        partial(jaxmc.BitFlip, values=(-1, 1), change=set_change, num_moves=None),
+        product([-1.0, 1], 2, 2),
+    ),
     "informed": (partial(jaxmc.Informed, values=3), TRIPLES),
     "informed_change": (partial(jaxmc.Informed, change=set_change), product([0, 1], 4)),
     "swap": (jaxmc.Swap, ORDERS),
@@ -65,11 +68,19 @@ KERNELS = {
     "strings": (partial(jaxmc.StringEdits, alphabet="ab"), WORDS),
     "mixture": (partial(jaxmc.Mixture, kernels=[THREE, partial(jaxmc.Swap, change=swap_change)]), TRIPLES),
     "gibbs": (
-        partial(jaxmc.Gibbs, blocks={"a": partial(jaxmc.Categorical, values=3), "b": partial(THREE, change=block_change)}),
+        partial(
+            jaxmc.Gibbs,
+            blocks={"a": partial(jaxmc.Categorical, values=3), "b": partial(THREE, change=block_change)},
+        ),
         {"a": TRIPLES[:, 0], "b": TRIPLES[:, 1:]},
     ),
-    "tempering": (partial(jaxmc.ParallelTempering, kernel=partial(jaxmc.BitFlip, change=set_change), num_temperatures=3), product([0, 1], 4)),
-}  # fmt: skip
+    "tempering": (
+        partial(
+            jaxmc.ParallelTempering, kernel=partial(jaxmc.BitFlip, change=set_change), num_temperatures=3
+        ),
+        product([0, 1], 4),
+    ),
+}
 
 
 def codes(positions):
