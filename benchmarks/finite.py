@@ -121,7 +121,12 @@ def main():
                 continue
             first, repeats = timed(ours, data)[1], 3 if timed(theirs, data)[1] > 0.3 else 15
             slow, fast = best_of(repeats, theirs, data), best_of(repeats, ours, data)
-            print_row(name, peer, *(round(1e3 * t, 2) for t in (slow, first, fast)), f"{slow / fast:.2f}x")
+            print_row(
+                name,
+                peer,
+                *(f"{1e3 * t:,.{2 if t < 0.01 else 0}f}" for t in (slow, first, fast)),
+                f"{slow / fast:.2f}x",
+            )
 
     print()
     print_row("First call on 3 states, in a new process", "Seconds", header=True)

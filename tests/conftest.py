@@ -1,9 +1,17 @@
 import jax
 import pytest
+import threadpoolctl
 from hypothesis import settings
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)
 settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def one_blas_thread():
+    """The workers of pytest-xdist already fill the cores."""
+    with threadpoolctl.threadpool_limits(1):
+        yield
 
 
 @pytest.fixture

@@ -17,8 +17,8 @@ class Ladder:
     """The inverse temperatures of a `ParallelTempering`, and the Gaussian that they start from."""
 
     def __init__(self, kernel: ParallelTempering) -> None:
-        self._powers, self._rounds = np.asarray(kernel.inverse_temperatures), 0
-        self._centre, self._width = np.asarray(kernel.centre), np.asarray(kernel.width)
+        self._powers, self._rounds = np.asarray(kernel.ladder), 0
+        self._centre, self._width = np.asarray(kernel.centre), kernel.width
 
     def settings(self) -> dict[str, Any]:
         """The kernel's fields."""

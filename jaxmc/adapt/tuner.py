@@ -29,12 +29,17 @@ CALM_METRIC, CALM_STEP = 0.05, 0.15
 CALM_PARTS, PART_ROUNDS = 0.7, 8
 """The share of a kernel's parts that must have settled, and the most rounds that each is fitted to."""
 
+RUNG_STEPS = 8
+"""The most leapfrog steps on a rung of tempering, on average. Every rung waits for the slowest."""
+
 SLOW = 0.7
 """Draws that correlate more than this are too close together to tune from."""
 
 
 def with_tunable_metric(kernel: Kernel, free: PyTree) -> Kernel:
     """`kernel` with the kind of metric that tuning starts from, so that it can be compiled beforehand."""
+    if isinstance(kernel, ParallelTempering):
+        kernel = kernel.sized(free)
     if isinstance(kernel, Composite):
         pairs = enumerate(kernel.parts)
         return kernel.with_parts([with_tunable_metric(part, kernel.block(k, free)) for k, part in pairs])
@@ -184,5 +189,7 @@ class Tuner:
             return
         settings = {"step_size": self._step_size, "metric": metric.as_metric(self._geometry, kernel.metric)}
         if isinstance(kernel, HMC):
+            if self._is_rung:
+                self._trajectories.most_steps = min(self._trajectories.most_steps, RUNG_STEPS)
             settings |= self._trajectories.settings(kernel, self._step_size)
         self.kernel = kernel.replace(**settings)

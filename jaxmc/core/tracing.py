@@ -65,6 +65,10 @@ def trial(kernel: Kernel, position: PyTree, record: Callable[[PyTree], PyTree] |
             "must be Python numbers belong in a closure, not in args. To keep a log density as it is, wrap "
             f"it in jaxmc.black_box. JAX said: {str(error).splitlines()[0]}"
         ) from error
+    except TypeError as error:
+        if "integer" in str(error):
+            error.add_note("Integers in init are taken as floats. Name discrete parameters with discrete=.")
+        raise
     digest = hashlib.sha256(str(traced).encode())
     for constant in traced.consts:
         if not is_traced(constant):

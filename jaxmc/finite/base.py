@@ -148,6 +148,11 @@ class Chain(Kernel):
             check_dense(purpose, len(rows), copies)
         return rows
 
+    def _as_dense(self, purpose: str) -> Self:
+        """The same chain, with its matrix as an array."""
+        matrix = self._dense(purpose)
+        return self if matrix is self._rows else self._of(matrix, self._labels, self._rounding)
+
     def _answer(self, value: Array, factor: Array = 1.0) -> Array:
         """`value` times a factor from `defined`, and NaN if a traced matrix was not stochastic."""
         if is_traced(self._rows):

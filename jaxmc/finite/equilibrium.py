@@ -69,7 +69,7 @@ def entropy_rate(chain: Chain) -> Array:
     leave, land = (np.zeros(len(rows)),) * 2 if rows.leave is None else (rows.leave, rows.land)
     jumps = leave[origin] * land[destination]
     terms = np.bincount(origin, _surprise(stored + jumps) - _surprise(jumps), len(rows))
-    terms += _surprise(leave) + leave * _surprise(land).sum() - _surprise(leave * land)
+    terms = terms + _surprise(leave) + leave * _surprise(land).sum() - _surprise(leave * land)
     leaving = np.bincount(origin, stored, len(rows)) + leave * (1 - land)
     return law @ (terms + _surprise_of_staying(rows.diagonal(), leaving))
 

@@ -61,7 +61,8 @@ def return_time(chain: Chain) -> Array:
 
 def mean_first_passage(chain: Chain) -> Array:
     """The matrix of hitting times from each state (row) to each state (column). Its diagonal is 0."""
-    matrix = chain._dense("mean_first_passage")
+    chain = chain._as_dense("mean_first_passage")
+    matrix = chain._rows
     if not is_traced(matrix) and is_irreducible(chain):
         # The usual formula is many times faster. It is kept if its differences cancel few digits.
         with np.errstate(all="ignore"):
@@ -74,7 +75,7 @@ def mean_first_passage(chain: Chain) -> Array:
 
 def kemeny(chain: Chain) -> Array:
     """The mean time to reach a state drawn from the stationary law. It is the same from any recurrent one."""
-    chain._dense("kemeny")
+    chain = chain._as_dense("kemeny")
     law, (visits, times) = _around_heaviest(chain)
     xp = namespace(law)
     # The trace of the group inverse. Transient states add to it, and are never visited again.
@@ -87,7 +88,7 @@ def fundamental_matrix(chain: Chain) -> Array:
     The second holds the mean number of visits to each transient state from each. Under jit and vmap the
     chain must be irreducible: use `expected_visits` for the second.
     """
-    chain._dense("fundamental_matrix")
+    chain = chain._as_dense("fundamental_matrix")
     closed = chain._classes.closed
     if not is_traced(closed) and not closed.all():
         return expected_visits(chain, closed)[np.ix_(~closed, ~closed)]
@@ -101,7 +102,7 @@ def expected_visits(chain: Chain, target: Any) -> Array:
 
     The start counts as a visit. It is an error if `target` may never be reached.
     """
-    chain._dense("expected_visits")
+    chain = chain._as_dense("expected_visits")
     target, factor = _states(chain, "target", target)
     stopping = Stopping(chain, target)
     factor = factor * _always_ends(chain, stopping, "target")
@@ -160,9 +161,8 @@ def _around_heaviest(chain: Chain) -> tuple[Array, tuple[Array, Array]]:
     From that state, subtracting their stationary means loses few digits.
     """
     law = stationary(chain)
-    dense = chain._of(chain._dense("This"), chain._labels, chain._rounding)
     heaviest = np.arange(len(law)) == constant(law).argmax()
-    visits = Stopping(dense, heaviest).accumulate_signed(np.eye(len(law)))
+    visits = Stopping(chain, heaviest).accumulate_signed(np.eye(len(law)))
     return law, (visits, visits.sum(1))
 
 

@@ -76,7 +76,7 @@ def scaled(matrix: Any, totals: Array) -> Any:
     if not is_traced(matrix):
         return matrix / totals[:, None]
     known = constant(matrix)
-    sound = (known >= -ROUNDINGS * jnp.finfo(known.dtype).eps).all() & jnp.isfinite(totals).all()
+    sound = (known.min() >= -ROUNDINGS * jnp.finfo(known.dtype).eps) & jnp.isfinite(totals).all()
     return (matrix - jnp.minimum(known, 0)) / (totals * defined(sound, ValueError))[:, None]
 
 

@@ -44,7 +44,7 @@ def anneal(
     """Look for the highest point of the kernel's `log_density`, by sampling it ever colder. Works under jit.
 
     The temperature, which divides the log density, falls geometrically. `hottest` should be about the depth
-    of the valleys between peaks. Each chain adapts its own step size, if the kernel has one and a metric.
+    of the valleys between peaks. Every other stage adapts the step size, for kernels that `sample` tunes.
 
     Args:
         kernel: The move.
@@ -72,7 +72,12 @@ def _anneal(
         cooled = kernel.aimed(target, lambda change: Times(change, power))
         states = jax.vmap(cooled.evaluate)(states.free)._replace(memory=states.memory)
         counts = index * (length + 1), 1, length + (index < spare)
-        states, _, offsets = fill(cooled, states, scramble(words), counts, offsets=offsets, gain=GAIN)
+        # Adapted steps only polish a peak. So every other stage takes the kernel's own, which may leave it.
+        adapting = (len(powers) - index) % 2 == 1
+        states, _, adapted = fill(
+            cooled, states, scramble(words), counts, offsets=adapting * offsets, gain=GAIN
+        )
+        offsets = jnp.where(adapting, adapted, offsets)
         height = heights(states.position)
         return states, offsets, select(height > best[1], (states.position, height), best)
 

@@ -56,8 +56,8 @@ def find_modes(
     key: jax.Array,
     args: tuple[Any, ...] = (),
     constraints: PyTree = None,
-    radius: float = 15.0,
-    num_starts: int = 2048,
+    radius: float = 100.0,
+    num_starts: int = 4096,
     num_particles: int = 8192,
 ) -> Modes:
     """Find the peaks of a differentiable density by L-BFGS from many starts, and weigh them.
@@ -81,7 +81,7 @@ def find_modes(
         raise ValueError(
             f"find_modes takes up to {MOST_SIZE:,} free coordinates, but there are {len(centre):,}."
         )
-    reach = radius * np.minimum(np.geomspace(0.01, 100, arguments.count("num_starts", num_starts)), 1)
+    reach = radius * np.geomspace(1, 0.01, arguments.count("num_starts", num_starts))
     starts = (np.asarray(centre) + reach[:, None] * rng.uniform(-1, 1, (len(reach), len(centre)))).astype(
         centre.dtype
     )

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Mapping
-from contextlib import closing
+from contextlib import closing, nullcontext, suppress
 from typing import Any
 
 import jax
@@ -94,12 +94,10 @@ def sample(
     )
     # Tuning meets overflow and 0 / 0 on hard targets. It checks its results, so NumPy's warnings are noise.
     with closing(Progress(progress)) as bar, serial_blas(), np.errstate(all="ignore"):
-        try:
+        result = None
+        with suppress(NotDifferentiableError) if kernel is None else nullcontext():
             result = fit(request, bar)
-        except NotDifferentiableError:
-            if kernel is not None:
-                raise
-            result = fit(request._replace(kernel=_chosen(RandomWalk, target, init, discrete)), bar)
+        result = result or fit(request._replace(kernel=_chosen(RandomWalk, target, init, discrete)), bar)
     for problem in result.problems:
         warnings.warn(problem, SamplingWarning, stacklevel=2)
     return result
@@ -113,10 +111,14 @@ def _chosen(continuous: type[Kernel], target: Target, init: PyTree, discrete: An
 
     if discrete is None:
         return continuous(target.log_density, args=target.args, constraints=target.constraints)
+    if isinstance(init, Mapping) != isinstance(discrete, Mapping):
+        raise TypeError(
+            "For a dictionary init, and only then, discrete maps names to values: discrete={'z': 3}."
+        )
     if not isinstance(discrete, Mapping):
         return _aimed(block(discrete), target)
     blocks: dict[Any, Any] = {name: block(values) for name, values in discrete.items()}
-    if isinstance(init, Mapping) and (rest := tuple(name for name in init if name not in discrete)):
+    if rest := tuple(name for name in init if name not in discrete):
         blocks[rest] = continuous
     return Gibbs(target.log_density, blocks, args=target.args, constraints=target.constraints)
 

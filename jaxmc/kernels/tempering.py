@@ -20,6 +20,15 @@ from jaxmc.core.posterior import Posterior
 from jaxmc.core.state import Info, State, select
 from jaxmc.kernels.hmc import HMC
 
+WIDTH, BOUNDED_WIDTH = 100.0, 5.0
+"""A peak a few widths out is starved on the way, and rungs grow only as the log.
+
+Constrained values are logs.
+"""
+
+RUNGS = 12, 96
+"""The fewest and the most that `sample` chooses."""
+
 COLD, HOT = 1, 2
 """Which end of the ladder a replica touched last. It is 0 until the first time it is at the target."""
 
@@ -53,49 +62,61 @@ class ParallelTempering(Composite):
 
     Attributes:
         kernel: The move on each rung: a kernel, a kernel class, or one kernel for each rung.
-        num_temperatures: The number of rungs, unless `inverse_temperatures` is given.
-        inverse_temperatures: Rising to 1. The evidence needs the first to be 0.
+        num_temperatures: The number of rungs. By default 24, and `sample` chooses it from the dimension.
+        inverse_temperatures: In its place, the ladder itself, rising to 1. The evidence needs it to start at
+            0.
         centre, width: The Gaussian's mean and standard deviation: numbers, or flat vectors. It should cover
-            every peak.
+            every peak. By default the width is 100, and `sample` makes it 5 for constrained parameters.
     """
 
     kernel: Any = HMC
     _: KW_ONLY
-    num_temperatures: int = static(default=24)
+    num_temperatures: int | None = static(default=None)
     inverse_temperatures: Any = None
     centre: Any = 0.0
-    width: Any = 10.0
+    width: Any = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        ladder = self.inverse_temperatures
-        if ladder is None:
-            ladder = np.append(
-                0,
-                np.geomspace(1, 1e-3, arguments.count("num_temperatures", self.num_temperatures, 2) - 1)[
-                    ::-1
-                ],
+        self._set(centre=arguments.real_array("centre", self.centre, min(np.ndim(self.centre), 1)))
+        if self.width is not None:
+            self._set(
+                width=arguments.real_array("width", self.width, min(np.ndim(self.width), 1), positive=True)
             )
-        ladder = arguments.real_array("inverse_temperatures", ladder, 1)
-        if len(ladder) < 2 or not (
-            arguments.is_traced(ladder)
-            or (ladder[0] >= 0 and ladder[-1] == 1 and (np.diff(ladder) > 0).all())
-        ):
-            raise ValueError(f"inverse_temperatures must rise from 0 or more to 1, but are {ladder}.")
-        several = isinstance(self.kernel, Sequence)
-        kernels = self.adopt("kernel", self.kernel if several else [self.kernel]) * (
-            1 if several else len(ladder)
-        )
-        if len(kernels) != len(ladder) or len(set(map(jax.tree.structure, kernels))) > 1:
+        if self.num_temperatures is not None:
+            arguments.count("num_temperatures", self.num_temperatures, least=2)
+        if self.inverse_temperatures is not None:
+            ladder = arguments.real_array("inverse_temperatures", self.inverse_temperatures, 1)
+            if len(ladder) < 2 or not (arguments.is_traced(ladder) or _rises_to_one(ladder)):
+                raise ValueError(f"inverse_temperatures must rise from 0 or more to 1, but are {ladder}.")
+            self._set(inverse_temperatures=ladder, num_temperatures=len(ladder))
+        kernels = self.adopt("kernel", self.kernel if isinstance(self.kernel, Sequence) else [self.kernel])
+        if len(kernels) not in (1, len(self.ladder)) or len(set(map(jax.tree.structure, kernels))) > 1:
             raise ValueError(
-                f"kernel must be one kernel, or {len(ladder)} that differ only in their numbers."
+                f"kernel must be one kernel, or {len(self.ladder)} that differ only in their numbers."
             )
-        self._set(
-            kernel=kernels,
-            num_temperatures=len(ladder),
-            inverse_temperatures=ladder,
-            centre=arguments.real_array("centre", self.centre, min(np.ndim(self.centre), 1)),
-            width=arguments.real_array("width", self.width, min(np.ndim(self.width), 1), positive=True),
+        self._set(kernel=kernels)
+
+    @property
+    def ladder(self) -> Array:
+        """The inverse temperatures in use."""
+        if self.inverse_temperatures is not None:
+            return self.inverse_temperatures
+        return np.append(0, np.geomspace(1, WIDTH**-2, (self.num_temperatures or 24) - 1)[::-1])
+
+    def sized(self, free: PyTree) -> Self:
+        """With the defaults that suit a position of these shapes in free coordinates."""
+        sizes = [leaf.size for leaf in jax.tree.leaves(free)]
+        # Narrowing a Gaussian by a factor w costs sqrt(2 d / pi) log(w) rejections, and each wants two rungs.
+        count = self.num_temperatures or int(
+            np.clip(2 * np.sqrt(2 * sum(sizes) / np.pi) * np.log(WIDTH), *RUNGS)
+        )
+        widths = np.repeat(
+            [WIDTH if each is None else BOUNDED_WIDTH for each in self.constraint_list(free)], sizes
+        )
+        kernel = self.kernel if count == len(self.kernel) else self.kernel[:1]
+        return self.replace(
+            kernel=kernel, num_temperatures=count, width=widths if self.width is None else self.width
         )
 
     @property
@@ -104,7 +125,7 @@ class ParallelTempering(Composite):
 
     @property
     def parts(self) -> Sequence[Kernel]:
-        return self.kernel
+        return self.kernel * (len(self.ladder) // len(self.kernel))
 
     def with_parts(self, parts: Sequence[Kernel]) -> Self:
         return self.replace(kernel=tuple(parts))
@@ -123,12 +144,7 @@ class ParallelTempering(Composite):
         and for a discrete one, of its mean over all states. The error comes from the spread between chains.
         """
         logs = np.asarray(state.memory.bridges, float)
-        if (
-            self.inverse_temperatures[0] != 0
-            or logs.ndim != 3
-            or len(logs) < 2
-            or not np.all(state.memory.num_steps)
-        ):
+        if self.ladder[0] != 0 or logs.ndim != 3 or len(logs) < 2 or not np.all(state.memory.num_steps):
             raise ValueError(
                 "The evidence needs a ladder that starts at 0, and the last states of a run of several "
                 "chains."
@@ -138,10 +154,10 @@ class ParallelTempering(Composite):
         return Estimate((pooled[0] - pooled[1]).sum(), influence.std(ddof=1) / np.sqrt(len(logs)))
 
     def evaluate(self, free: PyTree) -> State:
-        state, count = super().evaluate(free), self.num_temperatures
+        state, count = super().evaluate(free), len(self.parts)
         frees = jax.tree.map(lambda leaf: jnp.stack([leaf] * count), free)
         reports = jax.vmap(lambda part, power: Report.at(self._rung(part, power, free).evaluate(free)))(
-            self._stacked(), self.inverse_temperatures
+            self._stacked(), self.ladder
         )
         pairs, zero = jnp.zeros(count - 1, state.log_density.dtype), jnp.int32(0)
         return state._replace(
@@ -151,7 +167,7 @@ class ParallelTempering(Composite):
         )
 
     def draw(self, key: jax.Array, state: State) -> Noise:
-        batch, keys = state.log_density.shape, jax.random.split(key, self.num_temperatures + 1)
+        batch, keys = state.log_density.shape, jax.random.split(key, len(self.parts) + 1)
         axis, size = (
             len(batch),
             sum(leaf.size for leaf in jax.tree.leaves(state.free)) // state.log_density.size,
@@ -159,12 +175,12 @@ class ParallelTempering(Composite):
         rungs = jax.vmap(lambda part, *rest: part.draw(*rest), (0, 0, axis), Noise(axis, 0))(
             self._stacked(), keys[1:], state.memory.reports.state
         )
-        numbers = uniforms(keys[0], (*batch, size + self.num_temperatures - 1), state.log_density.dtype)
+        numbers = uniforms(keys[0], (*batch, size + len(self.parts) - 1), state.log_density.dtype)
         return Noise((rungs.own, to_normal(numbers[..., :size]), numbers[..., size:]), rungs.shared)
 
     def move(self, state: State, noise: Noise) -> tuple[State, Info]:
         memory, (own, normal, coins) = state.memory, noise.own
-        powers, like = jnp.asarray(self.inverse_temperatures, coins.dtype), state.free
+        powers, like = jnp.asarray(self.ladder, coins.dtype), state.free
 
         def explore(part: Kernel, power: Array, free: PyTree, last: Report, noise: Noise) -> Report:
             part = self._rung(part, power, like)
@@ -226,7 +242,18 @@ class ParallelTempering(Composite):
         return jax.tree.map(lambda *leaves: jnp.stack(leaves), *self.parts)
 
     def _path(self, free: PyTree) -> Posterior:
-        return bridge(self, Gaussian(self.centre, self.width, tuple(jax.tree.leaves(self.real_leaves(free)))))
+        return bridge(
+            self,
+            Gaussian(
+                self.centre,
+                WIDTH if self.width is None else self.width,
+                tuple(jax.tree.leaves(self.real_leaves(free))),
+            ),
+        )
 
     def _rung(self, part: Kernel, power: Array, free: PyTree) -> Kernel:
         return at_temperature(part, self._path(free), power, self.args)
+
+
+def _rises_to_one(ladder: np.ndarray) -> bool:
+    return bool(ladder[0] >= 0 and ladder[-1] == 1 and (np.diff(ladder) > 0).all())

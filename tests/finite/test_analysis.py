@@ -55,8 +55,9 @@ def test_a_large_dense_pattern_keeps_its_rare_links():
     assert MarkovChain.from_weights(weights).is_ergodic()
 
 
-def test_the_drunkard_has_no_single_law():
-    chain = MarkovChain(ruin(5).toarray())
+@pytest.mark.parametrize("form", [np.array, sp.csr_array])
+def test_the_drunkard_has_no_single_law(form):
+    chain = MarkovChain(form(ruin(5).toarray()))
     with pytest.raises(ValueError, match=r"not unique.*stationary_all"):
         chain.stationary()
     with pytest.raises(ValueError, match="transient"):

@@ -7,6 +7,8 @@ import jax
 import numpy as np
 import pytest
 import scipy.sparse as sp
+from hypothesis import given
+from hypothesis import strategies as st
 
 from jaxmc import MarkovChain
 from tests.finite.support import birth_death, close, random_matrix, ruin
@@ -157,3 +159,29 @@ def test_many_closed_classes_stay_sparse():
     laws = MarkovChain(sp.block_diag([sp.csr_array(block)] * 1001)).stationary_all()
     assert laws.shape == (1001, 2002)
     close(laws.data, np.tile(MarkovChain(block).stationary(), 1001))
+
+
+@given(
+    st.integers(0, 10_000),
+    st.integers(1, 12),
+    st.sampled_from([0.8, 1]),
+    st.sampled_from(["stay", "teleport"]),
+)
+def test_small_reducible_graphs_agree_with_dense(seed, size, damping, dead_ends):
+    rng = np.random.default_rng(seed)
+    weights = rng.random((size, size)) * (rng.random((size, size)) < 0.15)
+    landing = None if (damping, dead_ends) == (1, "stay") else rng.multinomial(2, np.ones(size) / size) / 2
+    options = {"dead_ends": dead_ends, "damping": damping, "teleport": landing}
+    chain, dense = (MarkovChain.from_weights(form(weights), **options) for form in (sp.csr_array, np.array))
+    assert chain.communicating_classes() == dense.communicating_classes()
+    assert [chain.period(state) for state in range(size)] == [dense.period(state) for state in range(size)]
+    for name in (
+        "stationary_all",
+        "absorption_probabilities",
+        "absorption_time",
+        "return_time",
+        "spectral_gap",
+    ):
+        close(getattr(chain, name)(), getattr(dense, name)())
+    close(chain.hitting_time(0), dense.hitting_time(0))
+    close(chain.hitting_probability(0), dense.hitting_probability(0))

@@ -116,6 +116,13 @@ def test_tempering_recovers_the_weights_of_distant_peaks():
     assert abs(value - 5 * np.log(2 * np.pi)) < SIGMAS * error < 0.5
 
 
+def test_tempering_finds_a_peak_far_from_the_start():
+    def shifted(x):
+        return two_peaks(x - 8)
+
+    assert_mean(sample(shifted, np.zeros(10), kernel=jaxmc.ParallelTempering(shifted)).draws[..., 0] < 8, 0.8)
+
+
 def test_too_short_a_ladder_is_reported():
     with pytest.warns(jaxmc.SamplingWarning):
         kernel = jaxmc.ParallelTempering(two_peaks, num_temperatures=2)

@@ -171,7 +171,11 @@ def branching(x):
         ({"init": {"a": np.nan}}, ValueError, r"init\['a'\] must be finite"),
         ({"init": "zero"}, TypeError, "init must hold real numbers"),
         ({"init": np.zeros(3, np.float16)}, TypeError, "float32, float64"),
-        ({"log_density": black_box}, TypeError, "cannot be differentiated.*RandomWalk"),
+        (
+            {"log_density": black_box, "kernel": jaxmc.HMC(black_box)},
+            TypeError,
+            "cannot be differentiated.*RandomWalk",
+        ),
         ({"init": {}}, ValueError, "nothing to sample"),
         ({"key": 0}, TypeError, "jax.random.key"),
         ({"kernel": "nuts"}, TypeError, "kernel must be a kernel"),

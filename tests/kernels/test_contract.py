@@ -110,7 +110,7 @@ KERNELS = {
     "tempering": partial(jaxmc.ParallelTempering, kernel=WALK, inverse_temperatures=[0, 0.4, 1], width=1.5),
 }
 
-BURN_IN = {jaxmc.AdaptiveMetropolis: 60, jaxmc.ParallelTempering: 60}
+BURN_IN = {jaxmc.AdaptiveMetropolis: 60, jaxmc.ParallelTempering: 40}
 """These keep more than a position, and an exact draw of that alone is not stationary for the rest."""
 
 
