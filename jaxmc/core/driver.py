@@ -68,21 +68,23 @@ def advance(
     return states, averaged(total, num_steps)
 
 
-def put_rows(store: PyTree, values: PyTree, row: jax.Array) -> PyTree:
-    """Write (chain, ...) into (row, chain, ...). If each chain has its own `row`, -1 writes nothing."""
+def put_rows(store: PyTree, values: PyTree, row: jax.Array, axis: int = 0) -> PyTree:
+    """Write (chain, ...) at a `row` of `axis`, 0 or 1. If each chain has its own row, -1 writes nothing."""
 
     def put(rows: jax.Array, value: jax.Array) -> jax.Array:
         if not jnp.ndim(row):
-            return jax.lax.dynamic_update_index_in_dim(rows, value, row, 0)
-        place = jnp.where(row < 0, len(rows), row), jnp.arange(len(row))
-        return rows.at[place].set(value, mode="drop", unique_indices=True)
+            return jax.lax.dynamic_update_index_in_dim(rows, value, row, axis)
+        place = jnp.where(row < 0, rows.shape[axis], row), jnp.arange(len(row))
+        return rows.at[place[::-1] if axis else place].set(value, mode="drop", unique_indices=True)
 
     return jax.tree.map(put, store, values)
 
 
-def room(values: PyTree, num_rows: int) -> PyTree:
+def room(values: PyTree, num_rows: int, axis: int = 0) -> PyTree:
     """An empty store for `put_rows`."""
-    return jax.tree.map(lambda leaf: jnp.broadcast_to(jnp.zeros_like(leaf), (num_rows, *leaf.shape)), values)
+    return jax.tree.map(
+        lambda leaf: jnp.expand_dims(jnp.zeros_like(leaf), axis).repeat(num_rows, axis), values
+    )
 
 
 def recorded(record: Callable[[PyTree], PyTree] | None, states: State) -> PyTree:

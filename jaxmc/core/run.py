@@ -109,11 +109,10 @@ def _scan(
         states = kernel.end_warmup(fill(kernel, states, words, (0, 1, burn_in))[0])
 
     def write(kept: Any, states: State, info: Info, row: jax.Array) -> Any:
-        return put_rows(kept, (recorded(record, states), info), row)
+        return put_rows(kept, (recorded(record, states), info), row, axis=1)
 
-    kept = room((recorded(record, states), empty_info(states)), num_draws)
-    states, kept, _ = fill(kernel, states, words, (burn_in, num_draws, thin), kept, write)
-    draws, info = jax.tree.map(lambda leaf: leaf.swapaxes(0, 1), kept)
+    kept = room((recorded(record, states), empty_info(states)), num_draws, axis=1)
+    states, (draws, info), _ = fill(kernel, states, words, (burn_in, num_draws, thin), kept, write)
     return Trace(draws, states, info)
 
 

@@ -1,7 +1,7 @@
 """Simulation, at O(1) a step, from alias tables."""
 
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +11,7 @@ from jaxmc.core import arguments
 from jaxmc.core.arguments import is_traced
 from jaxmc.core.kernel import Kernel
 from jaxmc.core.memory import check_fits
-from jaxmc.core.module import Array, PyTree, static
+from jaxmc.core.module import Array, Module, PyTree, static
 from jaxmc.core.noise import Noise, scramble, step_key
 from jaxmc.core.state import Info, State
 from jaxmc.finite import stochastic
@@ -25,21 +25,27 @@ BLOCK = 2**14
 _SLOT = 2**32
 
 
-class Table(NamedTuple):
+class Table(Module):
     """Walker's alias tables for some rows. A row's slots are equally likely, and each has two outcomes.
 
     Attributes:
-        first: Where each row's slots begin, and where the last row's end.
+        first: Where each row's slots begin, and where the last row's end. None if each has `width`.
         slots: For each slot, a threshold for 32 random bits, the outcome below it, and the other outcome.
     """
 
     first: Array
     slots: Array
+    width: int = static(default=0)
 
     def draw(self, row: Array, bits: Array) -> Array:
         """An outcome of each `row`, from two words of `bits` on the first axis."""
-        first, end = (self.first.at[index].get(mode="clip") for index in (row, row + 1))
-        slot = self.slots.at[first + jax.lax.rem(bits[0], end - first)].get(mode="clip")
+        if self.first is None:
+            size = np.uint32(self.width)
+            place = row.astype(jnp.uint32) * size + jax.lax.rem(bits[0], size)
+        else:
+            first, end = (self.first.at[index].get(mode="clip") for index in (row, row + 1))
+            place = first + jax.lax.rem(bits[0], end - first)
+        slot = self.slots.at[place].get(mode="clip")
         return jnp.where(bits[1] < slot[..., 0], slot[..., 1], slot[..., 2]).astype(jnp.int32)
 
 
@@ -52,7 +58,7 @@ class Walk(Kernel):
     @property
     def num_words(self) -> int:
         """Random words for a step. A restart passes through the hub, so it draws twice."""
-        return 2 * (len(self.table.first) - self.size)
+        return 2 if self.table.first is None else 2 * (len(self.table.first) - self.size)
 
     def follow(self, index: Array, bits: Array) -> Array:
         """The next state."""
@@ -174,12 +180,11 @@ def _walk(chain: Chain) -> Walk:
 
 def _dense_table(rows: Array) -> Table:
     """With a slot for every entry, so that its shape is known under a trace."""
-    rows, (count, size) = constant(rows), rows.shape
-    first = np.arange(count + 1, dtype=np.uint32) * size
+    rows = constant(rows)
     if not is_traced(rows):
-        return Table(first, _dense_slots(rows))
-    shape = jax.ShapeDtypeStruct((count * size, 3), jnp.uint32)
-    return Table(first, jax.pure_callback(_dense_slots, shape, rows, vmap_method="expand_dims"))
+        return Table(None, _dense_slots(rows), rows.shape[1])
+    shape = jax.ShapeDtypeStruct((rows.size, 3), jnp.uint32)
+    return Table(None, jax.pure_callback(_dense_slots, shape, rows, vmap_method="expand_dims"), rows.shape[1])
 
 
 def _dense_slots(rows: Any) -> np.ndarray:
