@@ -32,7 +32,7 @@ class MarkovChain(Chain):
     """
 
     def __init__(self, matrix: Any, states: Iterable[Hashable] | None = None) -> None:
-        super().__init__(matrix, states)
+        super().__init__(matrix, states)  # Written out, or the dataclass machinery would make its own.
 
     def __repr__(self) -> str:
         shown = ", ".join(map(repr, self.states[:6])) + ", ..." * (self.num_states > 6)
