@@ -93,10 +93,8 @@ class Tuner:
         self._trajectories.most_steps *= 1.3
         self._refit(windows, leaders, EARLY_REACH)
         for part, own, chains in self._each_part(windows, leaders):
-            rate, target = (
-                own[-1].info.acceptance_rate[:, chains].mean(),
-                getattr(part.kernel, "target_acceptance", 1),
-            )
+            rate = own[-1].info.acceptance_rate[:, chains].mean()
+            target = getattr(part.kernel, "target_acceptance", 1)
             part.follow(own, chains, np.log(step_size_factor(rate, target)))
         self._rebuild()
 
@@ -167,9 +165,8 @@ class Tuner:
         self.spread = metric.root_mean_square(points)
         if isinstance(self.kernel, ScaledKernel):
             self._geometry = metric.fit_geometry(points, gradients, reach) or self._geometry
-            if (
-                self._is_rung and points.shape[-1] > metric.ALWAYS_DENSE
-            ):  # Rungs must share one kind of metric.
+            if self._is_rung and points.shape[-1] > metric.ALWAYS_DENSE:
+                # Rungs must share one kind of metric.
                 self._geometry = metric.diagonal(self._geometry.marginal_sd())
         if isinstance(self.kernel, HMC):
             self._trajectories.width = widest(points, self._geometry)

@@ -12,7 +12,7 @@ from jaxmc.core.module import PyTree, Scalar
 
 def is_traced(tree: PyTree) -> bool:
     """Whether any leaf has no value yet, because a JAX transformation is tracing it."""
-    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree_util.tree_leaves(tree))
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
 def count(name: str, value: Any, least: int = 1) -> int:
