@@ -49,7 +49,9 @@ def test_the_error_of_the_evidence_is_calibrated():
 
 def test_the_evidence_from_a_tempering_run():
     data = regression(5)
-    result = sample(REGRESSION, np.zeros(5), args=data, kernel=jaxmc.ParallelTempering(REGRESSION))
+    # The error comes from the spread between chains. From 16, three of it would be a bound on Student's t.
+    kernel = jaxmc.ParallelTempering(REGRESSION)
+    result = sample(REGRESSION, np.zeros(5), args=data, kernel=kernel, num_chains=64)
     value, error = result.kernel.log_evidence(result.state)
     assert abs(value - exact(*data)[0]) < 3 * error < 0.5
 
