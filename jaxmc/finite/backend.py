@@ -149,6 +149,13 @@ def divide(top: Array, bottom: Array) -> Array:
     return _quotient(1.0 * top, bottom) if is_traced(bottom) else top / bottom
 
 
+def reciprocal(value: Array) -> Array:
+    """1 / value, which is inf with a derivative of 0 at 0."""
+    xp = namespace(value)
+    with np.errstate(over="ignore"):
+        return xp.where(value == 0, np.inf, divide(1, xp.where(value == 0, 1, value)))[()]
+
+
 def log(value: Array) -> Array:
     """The logarithm, with no warning at 0 and a derivative of 0 there."""
     xp = namespace(value)

@@ -9,7 +9,7 @@ from jaxmc.core.arguments import is_traced
 from jaxmc.core.memory import check_fits
 from jaxmc.core.module import Array
 from jaxmc.finite import elimination
-from jaxmc.finite.backend import constant, defined, divide, namespace, numerical, put
+from jaxmc.finite.backend import constant, defined, divide, namespace, numerical, put, reciprocal
 from jaxmc.finite.balance import reverse
 from jaxmc.finite.base import Chain
 from jaxmc.finite.equilibrium import class_masses, stationary
@@ -53,10 +53,7 @@ def hitting_time(chain: Chain, target: Any) -> Array:
 
 def return_time(chain: Chain) -> Array:
     """For each state, the mean number of steps to come back to it: inf for a transient state."""
-    mass = class_masses(chain, exact_logs=False).mass
-    xp = namespace(mass)
-    with np.errstate(over="ignore"):
-        return chain._answer(xp.where(mass == 0, np.inf, divide(1, xp.where(mass == 0, 1, mass))))
+    return chain._answer(reciprocal(class_masses(chain, exact_logs=False).mass))
 
 
 def mean_first_passage(chain: Chain) -> Array:

@@ -10,7 +10,7 @@ from jaxmc.core import arguments
 from jaxmc.core.arguments import is_traced
 from jaxmc.core.module import Array
 from jaxmc.finite import eigen, sparse_eigen
-from jaxmc.finite.backend import AccuracyWarning, constant, defined, divide, namespace, put
+from jaxmc.finite.backend import AccuracyWarning, constant, defined, namespace, put, reciprocal
 from jaxmc.finite.balance import potential, reverse
 from jaxmc.finite.base import Chain
 from jaxmc.finite.eigen import Shape, Spectrum
@@ -113,7 +113,7 @@ def spectral_gap(chain: Chain) -> Array:
 
 def relaxation_time(chain: Chain) -> Array:
     """1 / `spectral_gap`."""
-    return _inverse(spectral_gap(chain))
+    return reciprocal(spectral_gap(chain))
 
 
 def implied_timescales(chain: Chain, k: int | None = None, *, lag: float = 1) -> Array:
@@ -232,9 +232,4 @@ def _count(chain: Chain, k: int | None) -> int:
 
 def _timescale(gaps: Array) -> Array:
     xp, instant = namespace(gaps), gaps >= 1
-    return xp.where(instant, 0, _inverse(-xp.log1p(-xp.where(instant, 0.5, gaps))))[()]
-
-
-def _inverse(rates: Array) -> Array:
-    xp = namespace(rates)
-    return xp.where(rates == 0, np.inf, divide(1, xp.where(rates == 0, 1, rates)))[()]
+    return xp.where(instant, 0, reciprocal(-xp.log1p(-xp.where(instant, 0.5, gaps))))[()]
