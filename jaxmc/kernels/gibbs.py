@@ -47,13 +47,14 @@ class Gibbs(Sequential):
             return
         if not isinstance(self.blocks, Mapping):
             raise TypeError(f"blocks must be a dictionary of updates, but is a {type(self.blocks).__name__}.")
-        constraints, updates = self.constraints, []
+        updates = []
         for name, update in self.blocks.items():
-            if getattr(update, "constraints", None) is not None:
+            own = getattr(update, "keywords", {}).get("constraints", getattr(update, "constraints", None))
+            if own is not None:
                 raise ValueError(f"Give constraints to Gibbs, and not to the kernel of block {name!r}.")
             is_kernel = isinstance(update, Kernel) or isinstance(getattr(update, "func", update), type)
             updates.append(update if is_kernel or not callable(update) else ExactDraw(unaimed, update))
-        self._set(blocks=Blocks(tuple(self.blocks), self.adopt("blocks", updates)), constraints=constraints)
+        self._set(blocks=Blocks(tuple(self.blocks), self.adopt("blocks", updates)))
 
     @property
     def parts(self) -> Sequence[Kernel]:

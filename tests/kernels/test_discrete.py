@@ -170,6 +170,11 @@ def test_a_missing_hastings_term_fails():
         (partial(jaxmc.Neighbours, neighbours=lambda x: x), np.zeros(1, int), "a pair"),
         (jaxmc.StringEdits, np.array([[0, -1, 1]]), "encode"),
         (partial(jaxmc.Gibbs, blocks={"a": THREE}), {"a": TRIPLES, "b": TRIPLES}, r"has \['a', 'b'\]"),
+        (
+            partial(jaxmc.Gibbs, blocks={"a": partial(jaxmc.HMC, constraints=jaxmc.positive)}),
+            {"a": TRIPLES},
+            "Give constraints to Gibbs",
+        ),
         (partial(jaxmc.Gibbs, blocks={"a": 3}), {"a": TRIPLES}, "must hold kernels"),
         (partial(jaxmc.Gibbs, blocks={"a": lambda *_: 0}), {"a": TRIPLES}, "conditional draw must return"),
         (partial(jaxmc.Cycle, kernels=[jaxmc.Stretch]), TRIPLES, "cannot be a part"),
