@@ -29,6 +29,9 @@ from jaxmc.finite.backend import AccuracyWarning
 from jaxmc.finite.chain import MarkovChain
 from jaxmc.finite.evolution import total_variation
 from jaxmc.finite.fitting import chapman_kolmogorov
+from jaxmc.gradients.annealed import AnnealingPath, evidence_bound
+from jaxmc.gradients.expectation import expectation, log_normaliser
+from jaxmc.gradients.finite_steps import expectation_after
 from jaxmc.inference.annealing import anneal
 from jaxmc.inference.modes import find_modes
 from jaxmc.inference.result import Result
@@ -52,6 +55,10 @@ from jaxmc.kernels.stretch import Stretch
 from jaxmc.kernels.strings import StringEdits
 from jaxmc.kernels.swap import Swap
 from jaxmc.kernels.tempering import ParallelTempering
+from jaxmc.mixing.bounds import mixing_time, unbiased
+from jaxmc.mixing.coupling import coupled
+from jaxmc.mixing.invariance import check_invariance
+from jaxmc.mixing.matrix import transition_matrix
 
 __all__ = [
     "HMC",
@@ -60,6 +67,7 @@ __all__ = [
     "SGLD",
     "AccuracyWarning",
     "AdaptiveMetropolis",
+    "AnnealingPath",
     "Barker",
     "BitFlip",
     "Categorical",
@@ -94,17 +102,24 @@ __all__ = [
     "autocorrelation",
     "black_box",
     "chapman_kolmogorov",
+    "check_invariance",
     "correlation_cholesky",
     "correlation_matrix",
+    "coupled",
     "covariance_cholesky",
     "covariance_matrix",
     "ebfmi",
     "ess",
     "evidence",
+    "evidence_bound",
+    "expectation",
+    "expectation_after",
     "find_modes",
     "importance_sample",
     "interval",
+    "log_normaliser",
     "mcse",
+    "mixing_time",
     "monte_carlo",
     "nested_rhat",
     "ordered",
@@ -120,5 +135,7 @@ __all__ = [
     "simplex",
     "thin",
     "total_variation",
+    "transition_matrix",
+    "unbiased",
     "update",
 ]

@@ -32,3 +32,13 @@ def assert_follows(draws, distribution):
     assert_mean((draws - distribution.mean()) ** 2, distribution.var(), "variance")
     assert_mean(draws < distribution.ppf(0.05), 0.05, "lower tail")
     assert_mean(draws > distribution.ppf(0.95), 0.05, "upper tail")
+
+
+def assert_within(estimate, expected, slack=1e-5):
+    """An `Estimate` of a pytree is within its standard errors, and those are small enough to mean it."""
+
+    def compare(expected, value, error):
+        assert np.all(abs(value - expected) < SIGMAS * error + slack), f"{value} +- {error} is not {expected}"
+        assert np.max(error) < 0.15 * max(np.max(np.abs(expected)), 0.1), f"{error} is too large to test"
+
+    jax.tree.map(compare, expected, *estimate)

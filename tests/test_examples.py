@@ -24,6 +24,12 @@ def test_an_estimate_is_within_its_error(name):
         assert np.all(abs(value - names["exact"]) < SIGMAS * error) and np.all(error < 0.1)
 
 
+@pytest.mark.parametrize("name", ["empirical_bayes", "fit_ising", "learn_proposal", "fastest_chain"])
+def test_what_is_learned_is_the_exact_optimum(name):
+    names = run(name)
+    np.testing.assert_allclose(names["learned"], names["exact"], 0.03)
+
+
 def test_the_cipher_is_broken():
     names = run("cipher")
     assert len(names["plain"]) == 1000 and names["recovered"] >= 0.95

@@ -62,14 +62,20 @@ class Trajectories:
         self._proven_step = max(step_size if np.mean((1 - rates) ** 2) < ROUGH else 0, ROUGH_STEP)
 
         longest = float(kernel.trajectory_length * (1 + kernel.jitter))
-        self._rounds = [*self._rounds, (min(step_size, longest), diverging)][-max(memory, 4) :]
-        # Once steps have diverged, a round without a divergence may be luck, so they grow slowly.
-        growth = 1.2 if self._diverged else 2
-        limit = min(stable_step(self._rounds, PROBING_DIVERGENCES), growth * step_size, 1.05 * longest)
-        self._diverged |= bool(diverging.any())
+        limit = min(self.stable_limit(step_size, diverging, memory, longest), 1.05 * longest)
         curved = CURVED_ACCEPTANCE if self._diverged else kernel.target_acceptance
         target = np.interp(self.width, [1, 2], [kernel.target_acceptance, curved])
         return float(rates.mean()), float(target), min(limit, LARGEST_STEP)
+
+    def stable_limit(
+        self, step_size: float, diverging: np.ndarray, memory: int, longest: float = np.inf
+    ) -> float:
+        """Note which moves of a round diverged, and return the largest step size to try next."""
+        self._rounds = [*self._rounds, (min(step_size, longest), diverging)][-max(memory, 4) :]
+        # Once steps have diverged, a round without a divergence may be luck, so they grow slowly.
+        growth = 1.2 if self._diverged else 2
+        self._diverged |= bool(diverging.any())
+        return min(stable_step(self._rounds, PROBING_DIVERGENCES), growth * step_size)
 
     def safe_step(self) -> float:
         """The largest step size to use for kept draws."""

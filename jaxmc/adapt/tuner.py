@@ -17,6 +17,7 @@ from jaxmc.core.module import PyTree
 from jaxmc.core.scaled import ScaledKernel
 from jaxmc.core.state import Info, State
 from jaxmc.kernels.hmc import HMC, MAX_STEPS
+from jaxmc.kernels.mala import MALA
 from jaxmc.kernels.nuts import NUTS
 from jaxmc.kernels.tempering import ParallelTempering
 
@@ -54,7 +55,7 @@ def can_diverge(kernel: Kernel) -> bool:
     return (
         any(map(can_diverge, kernel.parts))
         if isinstance(kernel, Composite)
-        else isinstance(kernel, HMC | NUTS)
+        else isinstance(kernel, HMC | NUTS | MALA)
     )
 
 
@@ -156,6 +157,8 @@ class Tuner:
         rate, target, limit = info.acceptance_rate[:, good].mean(), kernel.target_acceptance, 1 / LEAST_STEP
         if isinstance(kernel, HMC) and kernel.num_steps is None:
             rate, target, limit = self._trajectories.observe(kernel, info, good, num_rounds)
+        elif can_diverge(kernel):
+            limit = self._trajectories.stable_limit(self._step_size, info.diverging & good, num_rounds)
         # Later rounds only average out noise, so they move half as far.
         factor = step_size_factor(rate, target) ** (1 if num_rounds < 3 else 0.5)
         self._step_size = max(min(self._step_size * factor, limit), LEAST_STEP)

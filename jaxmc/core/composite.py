@@ -48,8 +48,8 @@ class Composite(Kernel):
     """A kernel with `parts`, which it aims at targets of its own choosing whenever they move."""
 
     @property
-    def decides(self) -> bool:  # type: ignore[override]
-        return any(part.decides for part in self.parts)
+    def decides(self) -> bool | None:  # type: ignore[override]
+        return any(part.decides for part in self.parts) or None
 
     @property
     def exact(self) -> bool:  # type: ignore[override]

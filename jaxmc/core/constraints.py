@@ -178,6 +178,9 @@ class Covariance(_SquareMatrix):
 def interval(low: Any, high: Any) -> Constraint:
     """Numbers strictly between `low` and `high`. Bounds may be arrays, and one may be infinite."""
     if is_traced((low, high)):
+        for bound, other, sign in ((low, high, 1), (high, low, -1)):
+            if not is_traced(other) and np.isinf(other).all():
+                return HalfLine(bound, sign)
         return Interval(low, high)
     low, high = np.asarray(low, float), np.asarray(high, float)
     if not np.all(low < high):

@@ -23,8 +23,9 @@ class Kernel(Target):
     continuous: ClassVar[bool] = False
     """Whether positions are real vectors, so that integers mean floats and starts can be dispersed."""
 
-    decides: ClassVar[bool] = False
-    """Whether a step makes a decision, such as accepting, whose dependence on parameters autodiff misses."""
+    decides: ClassVar[bool | None] = None
+    """Whether a step makes a decision, such as accepting, whose dependence on parameters autodiff misses.
+    With None, that is read from the step's operations."""
     exact: ClassVar[bool] = True
     """Whether the target is left exactly invariant."""
     ensemble: ClassVar[bool] = False

@@ -13,7 +13,7 @@ from jaxmc.core.state import Info, State, select
 DIVERGENCE = 1000.0
 """An energy error that no stable integrator makes. Stan and its peers use the same figure."""
 
-_LEAST_LOG_RATE = -80.0
+LEAST_LOG_RATE = -80.0
 """Below any uniform number, yet above underflow, so that a rate of exactly 0 means "outside the support"."""
 
 
@@ -42,7 +42,7 @@ def metropolis(state: State, proposal: Proposal, uniform: jax.Array, hamiltonian
     correction = jnp.asarray(forward - backward, state.log_density.dtype)
     log_ratio = candidate.log_density - state.log_density + correction
     in_support = jnp.isfinite(candidate.log_density)
-    rate = jnp.where(in_support & ~jnp.isnan(log_ratio), jnp.exp(jnp.clip(log_ratio, _LEAST_LOG_RATE, 0)), 0)
+    rate = jnp.where(in_support & ~jnp.isnan(log_ratio), jnp.exp(jnp.clip(log_ratio, LEAST_LOG_RATE, 0)), 0)
     accepted = uniform < rate
     state = select(accepted, candidate, state)
     diverging, energy = jnp.asarray(False), -state.log_density
@@ -70,6 +70,12 @@ class MetropolisKernel(Kernel):
         first, second = jax.random.split(key)
         uniform = uniforms(second, state.log_density.shape, state.log_density.dtype)
         return Noise((super().draw(first, state).own, uniform))
+
+    def draw_words(self, key: jax.Array, state: State, *shape: int) -> Noise:
+        """A `draw` for proposals that are made from words of random bits."""
+        first, second = jax.random.split(key)
+        words = jax.random.bits(first, (*state.log_density.shape, *shape), jnp.uint32)
+        return Noise((words, uniforms(second, state.log_density.shape, state.log_density.dtype)))
 
     def move(self, state: State, noise: Noise) -> tuple[State, Info]:
         own, uniform = noise.own

@@ -8,13 +8,22 @@ import jax
 import numpy as np
 
 from jaxmc.core import arguments
+from jaxmc.core.dependence import chooses
 from jaxmc.core.driver import fill, put_rows, recorded, room
 from jaxmc.core.kernel import Kernel
 from jaxmc.core.memory import check_draws_fit
 from jaxmc.core.module import PyTree
 from jaxmc.core.noise import scramble
+from jaxmc.core.refusal import undifferentiable
 from jaxmc.core.state import Info, State, empty_info
 from jaxmc.core.tracing import trial
+
+_NO_DERIVATIVE = (
+    "Differentiating through run ignores how accept decisions depend on the parameters, so it does not give "
+    "the derivative of an expectation. For the target's, run jax.lax.stop_gradient(kernel) and pass the "
+    "draws to jaxmc.expectation. For that after a number of steps, use jaxmc.expectation_after. Pass "
+    "pathwise=True to hold the decisions fixed."
+)
 
 
 class Trace(NamedTuple):
@@ -58,12 +67,20 @@ def run(
     words, thin = arguments.key_words(key), arguments.count("thin", thin)
     num_draws, spare = divmod(arguments.count("num_steps", num_steps, least=thin), thin)
     burn_in = arguments.count("burn_in", burn_in, least=0) + spare
-    kernel, states, version, draw = start(kernel, positions, record)
+    given, (kernel, states, version, draw) = kernel, start(kernel, positions, record)
     check_draws_fit(draw, len(states.log_density), num_draws)
     trace = _scan(kernel, states, words, burn_in, num_draws, thin, record, version)
-    if kernel.decides and not pathwise and arguments.is_traced(trace):
-        return _refuse_derivatives(trace)
+    if not pathwise and arguments.is_traced((trace, given)) and makes_decisions(kernel, states):
+        return undifferentiable(_NO_DERIVATIVE, (trace, jax.tree.leaves(given)))[0]
     return trace
+
+
+def makes_decisions(kernel: Kernel, states: State) -> bool:
+    """`kernel.decides`, read from the operations of a step if the kernel does not say."""
+    if kernel.decides is not None:
+        return kernel.decides
+    state = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape[1:], leaf.dtype), states)
+    return chooses(lambda given, key: given[0](given[1], key).free, (kernel, state))
 
 
 def start(kernel: Kernel, positions: PyTree, record: Any) -> tuple[Kernel, State, bytes, PyTree]:
@@ -76,7 +93,7 @@ def start(kernel: Kernel, positions: PyTree, record: Any) -> tuple[Kernel, State
         positions, memory = positions.position, positions.memory
     kernel, positions = kernel.prepare(positions)
     positions = kernel.as_arrays("positions", positions)
-    chain = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), _with_chain_axis(positions))
+    chain = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), with_chain_axis(positions))
 
     version, draw, _ = trial(kernel, chain, record)
     states = _start(kernel, positions, version)
@@ -120,7 +137,8 @@ def _layout(tree: PyTree) -> Any:
     return jax.tree.structure(tree), [(leaf.shape, leaf.dtype) for leaf in jax.tree.leaves(tree)]
 
 
-def _with_chain_axis(positions: PyTree) -> PyTree:
+def with_chain_axis(positions: PyTree) -> PyTree:
+    """`positions`, once their leaves are seen to share a leading axis."""
     shapes = [leaf.shape for leaf in jax.tree.leaves(positions)]
     if () in shapes or len({shape[0] for shape in shapes}) > 1:
         raise ValueError(
@@ -139,16 +157,3 @@ def _check_starts(states: State) -> None:
             f"log_density is not finite at {bad.size} of {values.size} starts: it is {values[bad[0]]} for "
             f"chain {bad[0]}. Start inside the support and the constraints, and check args for NaN."
         )
-
-
-@jax.custom_jvp
-def _refuse_derivatives(trace: Trace) -> Trace:
-    return trace
-
-
-@_refuse_derivatives.defjvp
-def _(primals: Any, tangents: Any) -> Any:
-    raise TypeError(
-        "Differentiating through run ignores how accept decisions depend on the parameters, so it does not "
-        "give the derivative of an expectation. Pass pathwise=True if that derivative is what you want."
-    )

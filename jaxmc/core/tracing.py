@@ -1,15 +1,15 @@
 """A trial trace of the user's functions, to explain failures early and to notice when they have changed."""
 
 import hashlib
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import jaxprs_in_params
 
 from jaxmc.core.arguments import is_traced
+from jaxmc.core.dependence import largest_array
 from jaxmc.core.kernel import Kernel
 from jaxmc.core.module import PyTree
 
@@ -74,19 +74,4 @@ def trial(kernel: Kernel, position: PyTree, record: Callable[[PyTree], PyTree] |
         if not is_traced(constant):
             is_key = jnp.issubdtype(constant.dtype, jax.dtypes.prng_key)
             digest.update(np.ravel(jax.random.key_data(constant) if is_key else constant).view(np.uint8).data)
-    first = len(jax.tree.leaves(kernel))
-    varying = [index >= first for index in range(len(traced.jaxpr.invars))]
-    return Trial(digest.digest(), draw, _largest_array(traced.jaxpr, varying))
-
-
-def _largest_array(jaxpr: Any, varying: Sequence[bool]) -> int:
-    """Among the results that depend on the inputs marked as `varying`."""
-    # Operands line up with the last inputs of a called function, a branch or a loop's body.
-    known = {id(var) for var, varies in zip(jaxpr.invars[::-1], varying[::-1], strict=False) if varies}
-    largest = 1
-    for equation in jaxpr.eqns:
-        if any(operands := [id(var) in known for var in equation.invars]):
-            known.update(map(id, equation.outvars))
-            inner = [_largest_array(sub, operands) for sub in jaxprs_in_params(equation.params)]
-            largest = max(largest, *inner, *(getattr(var.aval, "size", 1) for var in equation.outvars), 1)
-    return largest
+    return Trial(digest.digest(), draw, largest_array(traced.jaxpr, len(jax.tree.leaves(kernel))))

@@ -1,7 +1,7 @@
 """Simulation, at O(1) a step, from alias tables."""
 
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -54,6 +54,8 @@ class Walk(Kernel):
 
     table: Table
     size: int = static()
+
+    decides: ClassVar[bool] = True
 
     @property
     def num_words(self) -> int:

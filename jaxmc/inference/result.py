@@ -1,12 +1,16 @@
 """What `sample` returns."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
+from jaxmc.core.estimate import Estimate
 from jaxmc.core.kernel import Kernel
 from jaxmc.core.module import PyTree
 from jaxmc.core.state import Info, State
+from jaxmc.gradients.sensitivity import posterior_sensitivity
 from jaxmc.inference.summary import Summary
 from jaxmc.inference.verdict import Problem
 
@@ -51,6 +55,21 @@ class Result:
         if show:
             print(summary)
         return summary
+
+    def sensitivity(
+        self, to: Any = None, *, at: PyTree = None, of: Callable[[PyTree], PyTree] | None = None
+    ) -> Estimate:
+        """How each posterior mean moves with each setting, without refitting, laid out as a Jacobian.
+
+        Args:
+            to: The settings. By default all real arrays in `args`, or the index of one argument. For a
+                `Posterior`, "observations" means a weight on each term of the likelihood, and "prior" one on
+                each term of the prior. Or a function `to(position, settings)`: the part of the log density
+                that depends on other settings.
+            at: For such a function, the settings that the draws were made with.
+            of: Take the means of `of(position)`, in place of the position's.
+        """
+        return posterior_sensitivity(self.kernel, self.draws, self.state.position, to, at, of)
 
     def __repr__(self) -> str:
         return f"<Result: {self._headline()}>"

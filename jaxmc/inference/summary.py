@@ -7,9 +7,9 @@ import numpy as np
 
 from jaxmc.core.module import PyTree
 from jaxmc.diagnostics import series
+from jaxmc.diagnostics.names import Names
 from jaxmc.diagnostics.series import MIN_DRAWS, Series, Statistic
 from jaxmc.inference.mixing import tabulate
-from jaxmc.inference.names import Names
 
 _ESTIMATES: dict[str, Statistic] = {
     "mean": Series.mean,

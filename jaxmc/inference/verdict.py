@@ -7,10 +7,10 @@ import numpy as np
 
 from jaxmc.core.kernel import Kernel
 from jaxmc.core.state import State
+from jaxmc.diagnostics.names import Names
 from jaxmc.diagnostics.series import MIN_DRAWS, Series
 from jaxmc.inference.chunk import Draws
 from jaxmc.inference.mixing import Mixing, tabulate
-from jaxmc.inference.names import Names
 from jaxmc.inference.precision import log_density_is_coarse, rounds_onto_bounds
 from jaxmc.kernels.hmc import HMC
 from jaxmc.kernels.nuts import NUTS

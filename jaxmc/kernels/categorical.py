@@ -2,7 +2,7 @@
 
 import numbers
 from dataclasses import KW_ONLY
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -52,7 +52,13 @@ class _Valued(SiteKernel):
     def other(self, position: Array, site: Array, shift: Array) -> jax.Array:
         """The value `shift` places after the one at `site`, going round."""
         options = self.options(position)
-        return options[((options == at(position, site)[..., None]).argmax(-1) + shift) % len(options)]
+        return options[(self.ranks(position, at(position, site)) + shift) % len(options)]
+
+    def ranks(self, position: Array, entries: Array) -> jax.Array:
+        """Where each of some `entries` stands among the values."""
+        return (
+            jax.lax.expand_dims(self.options(position), range(entries.ndim)) == entries[..., None]
+        ).argmax(-1)
 
     def gains(self, state: State, sites: Array, values: Array) -> tuple[jax.Array, jax.Array]:
         """`gain` for each of several moves, with -inf for one that leaves the support."""
@@ -76,7 +82,32 @@ class _Valued(SiteKernel):
         super().check(positions)
 
 
-class Categorical(_Valued):
+class Menu(NamedTuple):
+    """Moves that each put one of `values` at one of `sites`, with the log density that they lead to."""
+
+    sites: Array
+    values: Array
+    log_density: Array
+    log_weights: Array
+
+
+class Weighing(_Valued):
+    """A move is a choice, by weight, from a menu."""
+
+    def menu(self, state: State, word: Array) -> Menu:
+        """The choices, given a word of random bits that may choose a site."""
+        raise NotImplementedError
+
+    def take(self, state: State, menu: Menu, choice: Array, uniform: Array) -> tuple[State, Info]:
+        """Make one of them, given a uniform number for any test."""
+        raise NotImplementedError
+
+    def update(self, state: State, sites: Array, uniform: Array) -> tuple[State, Info]:
+        menu = self.menu(state, sites[0])
+        return self.take(state, menu, draw_index(menu.log_weights, uniform[1]), uniform[0])
+
+
+class Categorical(Weighing):
     """Gibbs sampling by enumeration: draw each entry from its exact conditional over `values`.
 
     A step sweeps all sites in order, unless `num_moves` asks for that many at random.
@@ -86,14 +117,21 @@ class Categorical(_Valued):
     _: KW_ONLY
     num_moves: int | None = static(default=None)
 
-    def update(self, state: State, sites: Array, uniform: Array) -> tuple[State, Info]:
-        site, count = choose(sites[0], state.position.size), len(self.values)
-        values = jax.vmap(self.other, (None, None, 0))(state.position, site, jnp.arange(count))
-        gains, after = self.gains(state, jnp.full(count - 1, site), values[1:])
-        choice = _draw_index(jnp.pad(gains, (1, 0)), uniform[0])
-        after = jnp.append(state.log_density, after)[choice]
-        info = Info(1.0, choice != 0, False, -after, (count - 1) * (self.change is None))
-        return State(put(state.position, site, values[choice]), after), info
+    def menu(self, state: State, word: Array) -> Menu:
+        site, count = choose(word, state.position.size), len(self.values)
+        values = jax.vmap(self.other, (None, None, 0))(state.position, site, jnp.arange(1, count))
+        gains, after = self.gains(state, jnp.full(count - 1, site), values)
+        return Menu(
+            jnp.full(count, site),
+            jnp.append(at(state.position, site), values),
+            jnp.append(state.log_density, after),
+            jnp.pad(gains, (1, 0)),
+        )
+
+    def take(self, state: State, menu: Menu, choice: Array, uniform: Array) -> tuple[State, Info]:
+        after, evaluations = menu.log_density[choice], (len(self.values) - 1) * (self.change is None)
+        moved = State(put(state.position, menu.sites[0], menu.values[choice]), after)
+        return moved, Info(1.0, choice != 0, False, -after, evaluations)
 
 
 class BitFlip(_Valued):
@@ -106,41 +144,44 @@ class BitFlip(_Valued):
     def update(self, state: State, sites: Array, uniform: Array) -> tuple[State, Info]:
         size = state.position.size
         site, shift = choose(sites[0], size), 1 + choose(sites[1], len(self.values) - 1)
-        value, rest = self.other(state.position, site, shift), uniform[1] < 1 / (size + 1)
+        value, rest = self.other(state.position, site, shift), self.rests(size, uniform)
         return self.attempt(state, site, value, (site, value), uniform[0], jnp.where(rest, -jnp.inf, 0))
 
+    def rests(self, size: int, uniform: Array) -> Array:
+        """Whether the proposal is to change nothing."""
+        return uniform[1] < 1 / (size + 1)
 
-class Informed(_Valued):
+
+class Informed(Weighing):
     """Weigh every change of one entry by its effect, propose one, and test it (Zanella, 2020).
 
     A move costs two evaluations for each possible change, and pays where most changes would be rejected.
     `change(position, site, value, *args)` is for setting one entry to another value.
     """
 
-    def update(self, state: State, sites: Array, uniform: Array) -> tuple[State, Info]:
-        places, shifts = np.divmod(
-            np.arange(state.position.size * (len(self.values) - 1)), len(self.values) - 1
+    def menu(self, state: State, word: Array = None) -> Menu:
+        others = len(self.values) - 1
+        sites, shifts = np.divmod(np.arange(state.position.size * others), others)
+        values = jax.vmap(self.other, (None, 0, 0))(state.position, sites, shifts + 1)
+        gains, after = self.gains(state, sites, values)
+        # Barker's weights. Staying put is the last choice, so the chain is never periodic.
+        return Menu(
+            jnp.append(sites, 0),
+            jnp.append(values, state.position.ravel()[0]),
+            jnp.append(after, state.log_density),
+            jax.nn.log_sigmoid(jnp.pad(gains, (0, 1))),
         )
 
-        def weigh(state: State) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array]:
-            values = jax.vmap(self.other, (None, 0, 0))(state.position, places, shifts + 1)
-            gains, after = self.gains(state, places, values)
-            # Barker's weights. Staying put is the last option, so the chain is never periodic.
-            return values, gains, after, jax.nn.log_sigmoid(jnp.pad(gains, (0, 1)))
-
-        values, gains, after, weights = weigh(state)
-        choice = _draw_index(weights, uniform[1])
-        site, value = (
-            jnp.asarray(places)[choice],
-            values[choice],
-        )  # Staying put is out of range, and rejected.
-        back = weigh(State(put(state.position, site, value), after[choice]))[3]
-        correction = jax.nn.logsumexp(weights) - jax.nn.logsumexp(back) - gains[choice]
-        correction = jnp.where(choice < len(places), correction, -jnp.inf)
-        state, info = self.attempt(state, site, value, (site, value), uniform[0], correction)
-        return state, info._replace(num_evaluations=(2 * len(places) + 1) * (self.change is None))
+    def take(self, state: State, menu: Menu, choice: Array, uniform: Array) -> tuple[State, Info]:
+        (site, value, after, _), count = (leaf[choice] for leaf in menu), len(menu.sites) - 1
+        back = self.menu(State(put(state.position, site, value), after)).log_weights
+        correction = jax.nn.logsumexp(menu.log_weights) - jax.nn.logsumexp(back) - (after - state.log_density)
+        correction = jnp.where(choice < count, correction, -jnp.inf)
+        state, info = self.attempt(state, site, value, (site, value), uniform, correction)
+        return state, info._replace(num_evaluations=(2 * count + 1) * (self.change is None))
 
 
-def _draw_index(log_weights: Array, uniform: Array) -> jax.Array:
+def draw_index(log_weights: Array, uniform: Array) -> jax.Array:
+    """An index, in proportion to the weights."""
     totals = jnp.cumsum(jnp.exp(log_weights - log_weights.max()))
     return (totals < uniform * totals[-1]).sum()

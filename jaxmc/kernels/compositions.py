@@ -1,8 +1,8 @@
 """Cycles and mixtures of kernels that share one target."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY
-from functools import partial
+from functools import partial, reduce
 from typing import Any, Literal, Self
 
 import jax
@@ -55,15 +55,7 @@ class Sequential(Composite):
     def move(self, state: State, noise: Noise) -> tuple[State, Info]:
         shared, order = noise.shared
         moves = [partial(self._move_part, k, Noise(own, shared[k])) for k, own in enumerate(noise.own)]
-        carry = state, empty_info(state)
-        if order is None:
-            for move in moves:
-                carry = move(carry)
-        else:
-            carry = jax.lax.fori_loop(
-                0, len(order), lambda k, carry: jax.lax.switch(order[k], moves, carry), carry
-            )
-        state, total = carry
+        state, total = in_order(order, moves, (state, empty_info(state)))
         return state, averaged(total, len(moves if order is None else order))._replace(
             energy=-state.log_density
         )
@@ -84,27 +76,59 @@ class Sequential(Composite):
             memory=tuple(old._replace(state=part.end_warmup(old.state)) for part, old in pairs)
         )
 
+    def open(self, index: int, state: State) -> tuple[Kernel, State]:
+        """A part, aimed, and the state that it moves from."""
+        part = self.aim(index, state)
+        start = self.enter(index, part, state)
+        # Other moves have made its last gradient stale.
+        return part, part.evaluate(start.free) if part.uses_gradient else start
+
+    def close(self, index: int, part: Kernel, state: State, moved: State) -> State:
+        """The whole state, once the part from `open` has moved."""
+        if _drifts(part):
+            moved = moved._replace(log_density=part.free_log_density(moved.free))
+        return self.leave(index, state, moved)
+
     def _move_part(self, index: int, noise: Noise, carry: tuple[State, Info]) -> tuple[State, Info]:
         state, total = carry
-        part, reports = self.aim(index, state), state.memory
-        start = self.enter(index, part, state)
-        if part.uses_gradient:  # Other moves have made its last gradient stale.
-            start = part.evaluate(start.free)
+        (part, start), reports = self.open(index, state), state.memory
         report = Report.of(part, start._replace(memory=reports[index].state.memory), noise)
-        moved, drifts = report.state, getattr(part, "change", None) is not None or not part.exact
-        if drifts:  # Its log density is a running sum or an estimate, which the next part must not rely on.
-            moved = moved._replace(log_density=part.free_log_density(moved.free))
-        state = self.leave(index, state, moved)._replace(
+        state = self.close(index, part, state, report.state)._replace(
             memory=(*reports[:index], report, *reports[index + 1 :])
         )
-        count = report.info.num_evaluations + part.uses_gradient + drifts
+        count = report.info.num_evaluations + part.uses_gradient + _drifts(part)
         return state, merged(total, report.info._replace(num_evaluations=count))
 
 
-def check_order(order: str) -> None:
-    """Raise unless it is one of the orders."""
-    if order not in ("fixed", "random"):
-        raise ValueError(f"order must be 'fixed' or 'random', but is {order!r}.")
+class Ordered(Sequential):
+    """Every part moves once in a step.
+
+    Attributes:
+        order: "fixed", or "random" for a new permutation in each step.
+    """
+
+    _: KW_ONLY
+    order: Literal["fixed", "random"] = static(default="fixed")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.order not in ("fixed", "random"):
+            raise ValueError(f"order must be 'fixed' or 'random', but is {self.order!r}.")
+
+    def sequence(self, key: jax.Array) -> jax.Array | None:
+        return None if self.order == "fixed" else jax.random.permutation(key, len(self.parts))
+
+
+def in_order(order: jax.Array | None, moves: Sequence[Callable[[Any], Any]], carry: Any) -> Any:
+    """Pass `carry` through the `moves` that a `sequence` names."""
+    if order is None:
+        return reduce(lambda carry, move: move(carry), moves, carry)
+    return jax.lax.fori_loop(0, len(order), lambda k, carry: jax.lax.switch(order[k], moves, carry), carry)
+
+
+def _drifts(part: Kernel) -> bool:
+    """Whether its log density is a running sum or an estimate, which the next part must not rely on."""
+    return getattr(part, "change", None) is not None or not part.exact
 
 
 class _Listed(Sequential):
@@ -126,22 +150,11 @@ class _Listed(Sequential):
         return self.replace(kernels=parts)
 
 
-class Cycle(_Listed):
-    """Move by each of `kernels` in turn. All are aimed at `log_density`.
+class Cycle(_Listed, Ordered):
+    """Move by each of `kernels` in turn, in a "fixed" or a "random" `order`.
 
-    Attributes:
-        order: "fixed", or "random" for a new permutation in each step.
+    All are aimed at `log_density`.
     """
-
-    _: KW_ONLY
-    order: Literal["fixed", "random"] = static(default="fixed")
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        check_order(self.order)
-
-    def sequence(self, key: jax.Array) -> jax.Array | None:
-        return None if self.order == "fixed" else jax.random.permutation(key, len(self.parts))
 
 
 class Mixture(_Listed):

@@ -54,21 +54,19 @@ class SiteKernel(Kernel):
             (jax.random.bits(first, shape, jnp.uint32), uniforms(second, shape, state.log_density.dtype))
         )
 
-    def move(self, state: State, noise: Noise) -> tuple[State, Info]:
-        words, numbers = noise.own
+    def share(self, noise: Noise, index: Array) -> tuple[jax.Array, jax.Array]:
+        """What `update` gets for one of a step's moves. In a sweep, the first word is the site."""
+        words, numbers = (leaf[index] for leaf in noise.own)
+        return words if self.num_moves else words.at[0].set(jnp.asarray(index, jnp.uint32)), numbers
 
+    def move(self, state: State, noise: Noise) -> tuple[State, Info]:
         def once(index: Array, carry: tuple[State, Info]) -> tuple[State, Info]:
-            sites = (
-                words[index]
-                if self.num_moves
-                else jnp.stack([jnp.asarray(index, jnp.uint32), words[index, 1]])
-            )
-            state, info = self.update(carry[0], sites, numbers[index])
+            state, info = self.update(carry[0], *self.share(noise, index))
             return state, merged(carry[1], typed(info, state))
 
-        start = state, empty_info(state)
-        state, total = once(0, start) if len(words) == 1 else jax.lax.fori_loop(0, len(words), once, start)
-        return state, averaged(total, len(words))
+        start, count = (state, empty_info(state)), len(noise.own[0])
+        state, total = once(0, start) if count == 1 else jax.lax.fori_loop(0, count, once, start)
+        return state, averaged(total, count)
 
     def step(self, state: State, key: jax.Array) -> tuple[State, Info]:
         return self.move(state, self.draw(key, state))

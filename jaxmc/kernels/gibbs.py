@@ -1,8 +1,7 @@
 """Gibbs sampling over named blocks of the position."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import KW_ONLY
-from typing import Any, Literal, Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +12,7 @@ from jaxmc.core.kernel import Kernel
 from jaxmc.core.module import Module, PyTree, Scalar, static
 from jaxmc.core.state import Info, State
 from jaxmc.core.target import Target
-from jaxmc.kernels.compositions import Sequential, check_order
+from jaxmc.kernels.compositions import Ordered
 
 
 class Blocks(Module):
@@ -26,7 +25,7 @@ class Blocks(Module):
         return self.kernels[self.names.index(name)]
 
 
-class Gibbs(Sequential):
+class Gibbs(Ordered):
     """Update each block of a dictionary position in turn, given the rest.
 
     Attributes:
@@ -37,12 +36,9 @@ class Gibbs(Sequential):
     """
 
     blocks: Any
-    _: KW_ONLY
-    order: Literal["fixed", "random"] = static(default="fixed")
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_order(self.order)
         if isinstance(self.blocks, Blocks):
             return
         if not isinstance(self.blocks, Mapping):
@@ -62,9 +58,6 @@ class Gibbs(Sequential):
 
     def with_parts(self, parts: Sequence[Kernel]) -> Self:
         return self.replace(blocks=self.blocks.replace(kernels=tuple(parts)))
-
-    def sequence(self, key: jax.Array) -> jax.Array | None:
-        return None if self.order == "fixed" else jax.random.permutation(key, len(self.parts))
 
     def block(self, index: int, position: PyTree) -> PyTree:
         name = self.blocks.names[index]
@@ -157,15 +150,20 @@ class ExactDraw(Kernel):
             lambda x, offset: x + offset.astype(x.dtype) if x.dtype.kind == "f" else x, free, offsets
         )
 
-    def step(self, state: State, key: jax.Array) -> tuple[State, Info]:
+    def sample(self, position: PyTree, key: jax.Array) -> PyTree:
+        """A draw of the block, which is now at `position`."""
         given: Any = self.log_density
-        position = state.position
+        whole = position
         while isinstance(given, Given):
-            position, given = _with(given.position, given.name, position), given.function
-        value = arguments.like(
-            "A conditional draw", state.position, self.conditional(key, position, *self.args)
-        )
-        moved = self.evaluate(self.unconstrain(value))._replace(position=value)
+            whole, given = _with(given.position, given.name, whole), given.function
+        return arguments.like("A conditional draw", position, self.conditional(key, whole, *self.args))
+
+    def at(self, value: PyTree) -> State:
+        """The state at a draw."""
+        return self.evaluate(self.unconstrain(value))._replace(position=value)
+
+    def step(self, state: State, key: jax.Array) -> tuple[State, Info]:
+        moved = self.at(self.sample(state.position, key))
         # A draw outside the support shows a wrong conditional, or one that has underflowed.
         return moved, Info(1.0, True, ~jnp.isfinite(moved.log_density), -moved.log_density, 1)
 

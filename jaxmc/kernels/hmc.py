@@ -60,7 +60,7 @@ class HMC(ScaledKernel, MetropolisKernel):
     def draw(self, key: jax.Array, state: State) -> Noise:
         vector, (uniform, shrink, spread) = draw_uniforms(key, state, extra=3)
         spread = 1 + self._like(uniform, self.jitter) * (2 * spread.ravel()[0] - 1)
-        factor = jnp.minimum(shrink / self._like(uniform, self.short_steps), 1) ** 2
+        factor = jnp.minimum(shrink / (self._like(uniform, self.short_steps) + 1e-12), 1) ** 2
         if self.num_steps is not None:
             return Noise(((to_normal(vector), factor * spread), uniform))
         steps = spread * self._like(uniform, self.trajectory_length / self.step_size)

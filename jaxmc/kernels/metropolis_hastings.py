@@ -40,10 +40,16 @@ class MetropolisHastings(MetropolisKernel):
 
     def propose(self, state: State, noise: jax.Array, shared: PyTree) -> Proposal:
         here = state.position
-        there = arguments.like("proposal", here, self.proposal(noise, *(() if self.independent else (here,))))
-        return Proposal(self.evaluate(there), self._surprise(there, here), self._surprise(here, there))
+        there = self.sample(here, noise)
+        return Proposal(self.evaluate(there), self.surprise(there, here), self.surprise(here, there))
 
-    def _surprise(self, destination: PyTree, origin: PyTree) -> Any:
+    def sample(self, position: PyTree, key: jax.Array) -> PyTree:
+        """A candidate."""
+        there = self.proposal(key, *(() if self.independent else (position,)))
+        return arguments.like("proposal", position, there)
+
+    def surprise(self, destination: PyTree, origin: PyTree) -> Any:
+        """Minus the log density of a proposal."""
         if self.log_proposal is None:
             return 0.0
         return -jnp.sum(self.log_proposal(destination, *(() if self.independent else (origin,))))

@@ -10,7 +10,9 @@ import numpy as np
 from jaxmc.core import arguments
 from jaxmc.core.metropolis import MetropolisKernel, Proposal
 from jaxmc.core.module import PyTree
+from jaxmc.core.noise import Noise
 from jaxmc.core.state import State, select
+from jaxmc.kernels.discrete import choose
 
 
 class Neighbours(MetropolisKernel):
@@ -33,19 +35,23 @@ class Neighbours(MetropolisKernel):
         if not callable(self.neighbours):
             self._set(neighbours=jax.tree_util.Partial(_look_up, _table(self.neighbours)))
 
+    def draw(self, key: jax.Array, state: State) -> Noise:
+        return self.draw_words(key, state)
+
     def propose(self, state: State, noise: jax.Array, shared: PyTree) -> Proposal:
         here = state.position
-        candidates, real = self._around(here)
-        rank = jax.random.randint(noise, (), 0, real.sum() + 1)
+        candidates, real = self.around(here)
+        rank = choose(noise, real.sum() + 1)
         index = (jnp.cumsum(real) <= rank).sum()
         there = arguments.like("Each of neighbours", here, jax.tree.map(lambda leaf: leaf[index], candidates))
-        forward, backward = _surprise(there, candidates, real), _surprise(here, *self._around(there))
+        forward, backward = _surprise(there, candidates, real), _surprise(here, *self.around(there))
         moves = index < len(real)
         return Proposal(
             self.evaluate(select(moves, there, here)), jnp.where(moves, forward, -jnp.inf), backward
         )
 
-    def _around(self, position: PyTree) -> tuple[PyTree, jax.Array]:
+    def around(self, position: PyTree) -> tuple[PyTree, jax.Array]:
+        """What `neighbours` returns, checked."""
         found = self.neighbours(position)
         if not isinstance(found, tuple) or len(found) != 2 or np.ndim(found[1]) != 1:
             raise TypeError(

@@ -34,6 +34,7 @@ class SGLD(Kernel):
 
     uses_gradient: ClassVar[bool] = True
     continuous: ClassVar[bool] = True
+    decides: ClassVar[bool] = False
     exact: ClassVar[bool] = False
 
     def __post_init__(self) -> None:

@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxmc.core.metropolis import MetropolisKernel, Proposal
 from jaxmc.core.module import PyTree, static
+from jaxmc.core.noise import Noise
 from jaxmc.core.state import State
 
 
@@ -37,10 +38,13 @@ class StringEdits(MetropolisKernel):
         characters = np.array([*self.alphabet, ""], object)[np.asarray(positions)]
         return characters.sum(-1)
 
+    def draw(self, key: jax.Array, state: State) -> Noise:
+        return self.draw_words(key, state, 3)
+
     def propose(self, state: State, noise: jax.Array, shared: PyTree) -> Proposal:
         text, size = state.position, len(self.alphabet)
         places, length = jnp.arange(len(text)), (text >= 0).sum()
-        kind, word, letter = jax.random.bits(noise, (3,), jnp.uint32) >> 1
+        kind, word, letter = noise >> 1
         growth = (kind % 3).astype(jnp.int32) - 1
         place = word.astype(jnp.int32) % jnp.maximum(length + (growth > 0), 1)
         shifted = jnp.append(text, jnp.array(-1, text.dtype))[

@@ -1,0 +1,1 @@
+"""Derivatives of expectations, normalisers and the evidence."""

@@ -1,0 +1,105 @@
+"""A lower bound on the log evidence that can be differentiated and learned.
+
+It is annealed importance sampling by Hamiltonian steps with no accept test (Geffner and Domke, arXiv
+2107.04150; Zhang et al., arXiv 2107.10211). With no decisions, plain autodiff is unbiased.
+"""
+
+from collections.abc import Callable
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+from jax.flatten_util import ravel_pytree
+
+from jaxmc.core import arguments
+from jaxmc.core.bridge import Gaussian, at_temperature, between
+from jaxmc.core.integrator import integrate
+from jaxmc.core.metrics import DiagonalMetric
+from jaxmc.core.module import Array, Module, PyTree
+from jaxmc.core.noise import scramble, step_key
+from jaxmc.core.target import Target
+from jaxmc.gradients.replicates import averaged
+from jaxmc.kernels.mala import MALA
+
+FIRST_STEP = 0.05
+"""In widths of the Gaussian. It is stable on a target up to 40 times narrower."""
+
+
+class AnnealingPath(Module):
+    """The settings of `evidence_bound`. Every value of every leaf is valid, so optax can move them freely.
+
+    Attributes:
+        centre, log_width: The Gaussian that particles start from, in free coordinates, shaped like them.
+        log_step_sizes: One for each step, in widths of the Gaussian.
+        log_rises: The inverse temperature rises, in each step, by their softmax.
+        persistence: The logit of the share of momentum that survives a step.
+    """
+
+    centre: PyTree
+    log_width: PyTree
+    log_step_sizes: Array
+    log_rises: Array
+    persistence: Array
+
+    @classmethod
+    def around(cls, position: PyTree, *, num_steps: int = 16, constraints: PyTree = None) -> Self:
+        """A first guess: a standard normal in free coordinates, centred at a position on your scale."""
+        steps, kernel = jnp.zeros(arguments.count("num_steps", num_steps)), MALA(sum, constraints=constraints)
+        centre = jax.tree.map(jnp.asarray, kernel.unconstrain(kernel.as_arrays("position", position)))
+        return cls(
+            centre, jax.tree.map(jnp.zeros_like, centre), steps + jnp.log(FIRST_STEP), steps, steps[0] + 2
+        )
+
+
+def evidence_bound(
+    log_density: Callable[..., Any],
+    path: AnnealingPath,
+    *,
+    key: jax.Array,
+    args: tuple[Any, ...] = (),
+    constraints: PyTree = None,
+    num_particles: int = 64,
+    replicates: bool = False,
+) -> jax.Array:
+    """An estimate whose mean is at most the log of the integral of `exp(log_density)`.
+
+    Its gradient in `path` and in `args` is unbiased. Maximising it over `path` tightens it. The density must
+    be positive everywhere in free coordinates. `replicates` is as for `expectation`.
+    """
+    if not isinstance(path, AnnealingPath):
+        raise TypeError(f"path must come from jaxmc.AnnealingPath.around(position), but is {path!r}.")
+    target = Target(log_density, args=args, constraints=constraints)
+    centre, width = ravel_pytree(path.centre)[0], jnp.exp(ravel_pytree(path.log_width)[0])
+    base = Gaussian(centre, width, (True,) * len(jax.tree.leaves(path.centre)))
+    kernel, bridge = MALA(log_density, metric=DiagonalMetric(width)), between(base, target)
+    kept = jax.nn.sigmoid(path.persistence).astype(centre.dtype)
+    words, shape = (
+        scramble(arguments.key_words(key)),
+        (arguments.count("num_particles", num_particles), len(centre)),
+    )
+
+    def normal(index: Array) -> jax.Array:
+        return jax.random.normal(step_key(words, index), shape, centre.dtype)
+
+    @jax.checkpoint
+    def step(carry: Any, stage: Any) -> Any:
+        (states, momenta, log_weights), (index, power, size) = carry, stage
+        tempered: Any = at_temperature(kernel, bridge, power)
+
+        def move(state: Any, momentum: Array) -> Any:
+            # The first kick uses the last stage's gradient. Any force that depends on position keeps volume.
+            return integrate(tempered, state, momentum, size / 2, size, 1)
+
+        momenta = kept * momenta + jnp.sqrt(1 - kept**2) * normal(index + 2)
+        states, later = jax.vmap(move)(states, momenta)
+        return (states, later, log_weights + jnp.sum(momenta**2 - later**2, 1) / 2), None
+
+    free = jax.vmap(base.redraw, (None, 0))(path.centre, normal(0))
+    start = jax.vmap(at_temperature(kernel, bridge, 0.0).evaluate)(free), normal(1), -jax.vmap(base)(free)
+    stages = (
+        jnp.arange(len(path.log_rises)),
+        jnp.cumsum(jax.nn.softmax(path.log_rises)),
+        jnp.exp(path.log_step_sizes),
+    )
+    (states, _, log_weights), _ = jax.lax.scan(step, start, stages)
+    return averaged(log_weights + jax.vmap(target.free_log_density)(states.free), replicates)

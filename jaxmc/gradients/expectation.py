@@ -1,0 +1,111 @@
+"""Expectations and normalisers whose derivatives are those of the target, by the covariance identity.
+
+Each draw gets the weight p(x; args) / p(x; args held fixed). That is exactly 1, but it has the derivatives
+of an importance weight, at every order.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxmc.core import arguments
+from jaxmc.core.dependence import hoisted, largest_array
+from jaxmc.core.module import Array, PyTree
+from jaxmc.core.refusal import refuse_if
+from jaxmc.core.target import Target
+from jaxmc.direct.resampling import leading_shape
+from jaxmc.gradients.jumps import watch
+from jaxmc.gradients.replicates import along_rows, as_floats, spread
+
+BLOCK_NUMBERS = 2**24
+"""Draws are evaluated in blocks whose largest array holds about this many numbers."""
+
+
+def expectation(
+    f: Callable[..., PyTree],
+    log_density: Callable[..., Any],
+    draws: PyTree,
+    args: tuple[Any, ...] = (),
+    *,
+    constraints: PyTree = None,
+    replicates: bool = False,
+    check: bool = True,
+) -> PyTree:
+    """The mean of `f(position, *args)` under `log_density(position, *args)`, from `draws` of it.
+
+    Its derivatives, of any order and in either mode, estimate those of the true expectation. That holds for
+    `args`, for what the functions close over, and for the bounds of `constraints`.
+
+    Args:
+        draws: Made at these `args`, with leaves shaped (chain, draw, ...). They may be discrete.
+        constraints: Needed only for a bound that moves with a parameter.
+        replicates: Return 32 estimates on a leading axis. `Estimate.of` them gives the mean with its standard
+            error, and `Estimate.of` their Jacobian gives the derivative with its own.
+        check: Refuse to differentiate if the support, or a jump, is seen to move with a parameter.
+    """
+    arguments.function("f", f)
+    weights, values = _weighed(f, Target(log_density, args=args, constraints=constraints), draws, check)
+    weights /= weights.sum()
+
+    def average(values: Array) -> jax.Array:
+        # About a fixed centre, so that a large mean costs the derivatives no digits.
+        centre, shares = jax.lax.stop_gradient(values).mean(0), along_rows(weights, values)
+        mean = centre + jnp.sum(shares * (values - centre[None]), 0)
+        return spread(mean, shares * (values - mean[None])) if replicates else mean
+
+    return jax.tree.map(average, values)
+
+
+def log_normaliser(
+    log_density: Callable[..., Any],
+    draws: PyTree,
+    args: tuple[Any, ...] = (),
+    *,
+    constraints: PyTree = None,
+    replicates: bool = False,
+    check: bool = True,
+) -> jax.Array:
+    """Zero, with the derivatives of the log of the integral of `exp(log_density)`.
+
+    For a posterior, that is the log evidence. The arguments are those of `expectation`.
+    """
+    target = Target(log_density, args=args, constraints=constraints)
+    weights, _ = _weighed(lambda *_: None, target, draws, check)
+    value = jnp.log(weights.mean())
+    return spread(value, weights / weights.sum() - 1 / len(weights)) if replicates else value
+
+
+def as_rows(draws: PyTree) -> PyTree:
+    """Draws shaped (chain, draw, ...), with those two axes as one."""
+    leading_shape("draws", draws, 2)
+    draws = arguments.arrays("draws", draws, jax.tree.map(lambda _: False, draws))
+    return jax.tree.map(lambda leaf: leaf.reshape(leaf.shape[0] * leaf.shape[1], *leaf.shape[2:]), draws)
+
+
+def _weighed(f: Callable[..., PyTree], target: Target, draws: PyTree, check: bool) -> tuple[Array, PyTree]:
+    """Each draw's weight, and its value of `f`. Free coordinates are held fixed, so bounds may move."""
+
+    def evaluate(free: PyTree) -> tuple[jax.Array, PyTree]:
+        return target.free_log_density(free), as_floats(f(target.constrain(free)[0], *target.args))
+
+    free = as_rows(draws)
+    free = jax.lax.stop_gradient(free if target.constraints is None else jax.vmap(target.unconstrain)(free))
+    leaves = jax.tree.leaves(free)
+    jaxpr, inputs, _ = hoisted(
+        evaluate, jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), free)
+    )
+    block = max(BLOCK_NUMBERS // largest_array(jaxpr, len(inputs)), 1)
+    if block >= len(leaves[0]):
+        heights, values = jax.vmap(evaluate)(free)
+    else:
+        heights, values = jax.lax.map(jax.checkpoint(evaluate), free, batch_size=block)
+    fixed = jax.lax.stop_gradient(heights)
+    if not arguments.is_traced(fixed):
+        refuse_if(
+            ~jnp.isfinite(fixed).all(),
+            "log_density is not finite at some draws, so they are not draws of it. Sample at these args.",
+        )
+    zero = watch(jaxpr, inputs, leaves).astype(fixed.dtype) if check else 0
+    return jnp.exp(heights - fixed + zero), values

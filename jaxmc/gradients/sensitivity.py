@@ -1,0 +1,126 @@
+"""The Jacobian of many means in many settings, as one covariance."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.flatten_util import ravel_pytree
+
+from jaxmc.core.estimate import Estimate
+from jaxmc.core.memory import check_fits
+from jaxmc.core.module import PyTree
+from jaxmc.core.posterior import Posterior
+from jaxmc.core.target import Target
+from jaxmc.gradients.expectation import BLOCK_NUMBERS, as_rows, log_normaliser
+from jaxmc.gradients.replicates import groups
+
+
+def posterior_sensitivity(
+    target: Target, draws: PyTree, last: PyTree, to: Any, at: PyTree, of: Any
+) -> Estimate:
+    """`Result.sensitivity`, given the chains' `last` positions."""
+    final = jax.tree.map(lambda leaf: leaf[:, -1], draws)
+    if jax.tree.map(np.shape, final) != jax.tree.map(np.shape, last) or not jax.tree.all(
+        jax.tree.map(np.array_equal, final, last)
+    ):
+        raise ValueError("Sensitivities need whole positions. Sample without record=, and pass that as of=.")
+    if callable(to) != (at is not None):
+        raise TypeError("Pass at= with a function to(position, settings), and only then.")
+    with jax.enable_x64(jax.enable_x64.value or any(x.dtype == np.float64 for x in jax.tree.leaves(draws))):
+        if callable(to):
+            term, at = to, jax.tree.map(lambda leaf: np.asarray(leaf, float), at)
+        else:
+            term, at = _settings(target, to, jax.tree.map(lambda leaf: leaf[0], last))
+        return _covariance(draws if of is None else jax.vmap(jax.vmap(of))(draws), term, draws, at)
+
+
+def _settings(target: Target, to: Any, position: PyTree) -> tuple[Callable[[PyTree, PyTree], Any], PyTree]:
+    density, args = target.log_density, target.args
+    if to in ("observations", "prior"):
+        if not isinstance(density, Posterior):
+            raise TypeError(
+                f"For to={to!r}, log_density must be a jaxmc.Posterior, which keeps its terms apart."
+            )
+
+        def terms(x: PyTree) -> Any:
+            return (
+                density.log_prior(x)
+                if to == "prior"
+                else density.inverse_temperature * density.log_likelihood(x, *args)
+            )
+
+        return lambda x, weights: weights * terms(x), np.ones(jax.eval_shape(terms, position).shape)
+    if to is not None and to not in range(len(args)):
+        raise ValueError(
+            f"to must be 'observations', 'prior', a function or an index into {len(args)} args, but is "
+            f"{to!r}."
+        )
+    real = jax.tree.map(lambda leaf: leaf if np.asarray(leaf).dtype.kind == "f" else None, args)
+    chosen = real if to is None else real[to]
+    if not jax.tree.leaves(chosen):
+        raise ValueError(
+            "There is no real number among those args. Pass settings to sample as floats in args=."
+        )
+
+    def term(x: PyTree, settings: PyTree) -> Any:
+        moved = settings if to is None else (*real[:to], settings, *real[to + 1 :])
+        return density(x, *jax.tree.map(lambda old, new: old if new is None else new, args, moved))
+
+    return term, chosen
+
+
+def _covariance(
+    values: PyTree, term: Callable[[PyTree, PyTree], Any], draws: PyTree, settings: PyTree
+) -> Estimate:
+    """How the mean of each of `values` moves with each of `settings`, in the layout of `jax.jacobian`.
+
+    Args:
+        values: Functions of the position at each of `draws`. Both are shaped (chain, draw, ...).
+        term: `term(position, settings)` is the part of the log density that depends on the settings.
+    """
+    rows, values = as_rows(draws), as_rows(values)
+    flat, unravel = ravel_pytree(settings)
+    table = np.concatenate(
+        [np.reshape(leaf, (len(leaf), -1)) for leaf in jax.tree.leaves(values)], 1, dtype=float
+    )
+    table -= table.mean(0)
+    check_fits("This Jacobian", 48 * table.shape[1] * len(flat), "Choose fewer quantities with of=.")
+
+    def total(position: PyTree, flat: jax.Array) -> jax.Array:
+        return jnp.sum(term(position, unravel(flat)))
+
+    some = jax.tree.map(lambda leaf: leaf[None, :: max(len(leaf) // 256, 1)], rows)
+    # Nearly the mean score, which keeps the sums below small. This call also refuses a support that moves.
+    centre = jax.grad(lambda flat: log_normaliser(total, some, (flat,)))(flat)
+    scores = jax.jit(lambda block: jax.vmap(jax.grad(total, 1), (0, None))(block, flat) - centre[None])
+    labels, block = groups(len(table)), max(BLOCK_NUMBERS // len(flat), 1)
+    members = np.split(np.arange(len(table)), np.flatnonzero(np.diff(labels)) + 1)
+    first = second = 0.0
+    for own in members:
+        share: Any = 0.0
+        for piece in np.array_split(own, -(-len(own) // block)):
+            share += table[piece].T @ np.asarray(scores(jax.tree.map(lambda x, k=piece: x[k], rows)), float)
+        share *= len(members) / len(table)
+        first, second = first + share / len(members), second + share**2 / len(members)
+
+    def shaped(matrix: np.ndarray) -> PyTree:
+        outer = jax.tree.map(lambda leaf: leaf[0], values)
+        return jax.tree.map(lambda block: _split(block, settings), _split(matrix, outer, leading=True))
+
+    return Estimate(
+        shaped(np.asarray(first)), shaped(np.sqrt(np.maximum(second - first**2, 0) / (len(members) - 1)))
+    )
+
+
+def _split(array: np.ndarray, like: PyTree, leading: bool = False) -> PyTree:
+    """Unflatten the last axis, or the `leading` one, into the structure and shapes of `like`."""
+    leaves, structure = jax.tree.flatten(like)
+    parts = np.split(array, np.cumsum([np.size(leaf) for leaf in leaves])[:-1], 0 if leading else -1)
+    shapes = [
+        (*np.shape(x), array.shape[-1]) if leading else (*array.shape[:-1], *np.shape(x)) for x in leaves
+    ]
+    return jax.tree.unflatten(
+        structure, [part.reshape(shape)[()] for part, shape in zip(parts, shapes, strict=True)]
+    )

@@ -1,0 +1,100 @@
+"""A test that a kernel leaves its target invariant."""
+
+from dataclasses import dataclass
+
+import jax
+import numpy as np
+from scipy.special import bdtr
+
+from jaxmc.adapt.window import flatten_chains
+from jaxmc.core import arguments
+from jaxmc.core.kernel import Kernel
+from jaxmc.core.module import PyTree
+from jaxmc.core.run import run, start
+from jaxmc.diagnostics.names import Names
+
+FALSE_ALARM = 1e-4
+"""At most this share of right kernels fail."""
+
+CUTS = np.array([0.01, 0.05, 0.25, 0.5, 0.75, 0.95, 0.99])
+"""The quantiles across which chains must flow equally both ways."""
+
+MOST_COORDINATES, PROJECTIONS = 256, 8
+"""Some coordinates are tested, with products and sums, which show a wrong correlation."""
+
+LEAST_MOVED = 100
+"""With fewer chains that moved, the test could not fail."""
+
+_HINT = "Check the Hastings ratio, and that the draws are exact."
+
+
+@dataclass(frozen=True)
+class Invariance:
+    """What `check_invariance` found. It is true if the kernel passed.
+
+    Attributes:
+        problem: What is wrong, or None.
+        p_value: The chance of so uneven a flow from a right kernel, allowing for the number of comparisons.
+        moved: The share of chains that moved.
+    """
+
+    problem: str | None
+    p_value: float
+    moved: float
+
+    def __bool__(self) -> bool:
+        return self.problem is None
+
+
+def check_invariance(kernel: Kernel, positions: PyTree, *, key: jax.Array, num_steps: int = 8) -> Invariance:
+    """Test `kernel` from independent, exact draws of its target, stacked on a leading axis.
+
+    A right kernel, however slow, carries as many chains across any boundary as it carries back. 100,000
+    draws show an error of about a percent. This does not show that the kernel can reach every state.
+    """
+    rng, before = arguments.generator(key), start(kernel, positions, None)[1]
+    after = run(
+        kernel, positions, key=key, num_steps=num_steps, thin=arguments.count("num_steps", num_steps)
+    ).state
+    fresh = (
+        start(kernel, after.position, None)[1].log_density if np.isfinite(after.log_density).all() else np.nan
+    )
+    points = np.stack([flatten_chains(state.position) for state in (before, after)]).astype(float)
+    moved, size = (points[0] != points[1]).any(1), points.shape[-1]
+
+    chosen, names = (
+        rng.permutation(size)[:MOST_COORDINATES],
+        Names(jax.tree.map(lambda x: x[None], before.position)),
+    )
+    sums = (points / np.maximum(points.std((0, 1)), 1e-300)) @ rng.normal(size=(size, PROJECTIONS))
+    features = {names[k]: points[..., k] for k in chosen}
+    centred = points - points.mean((0, 1))
+    features |= {
+        f"{names[j]} times {names[k]}": centred[..., j] * centred[..., k]
+        for j, k in zip(chosen, np.roll(chosen, 1), strict=True)
+    }
+    features |= {f"a sum of coordinates ({k + 1})": sums[..., k] for k in range(PROJECTIONS * (size > 1))}
+    # Rounded, so that rounding in a running sum does not look like a flow between equal values.
+    features["the log density"] = np.stack([before.log_density, fresh + 0 * before.log_density]).round(3)
+    flows = {name: _most_uneven(values) for name, values in features.items()}
+    worst = min(flows, key=flows.__getitem__)
+    chance, cut, up, down = flows[worst]
+    p_value, problem = min(chance * len(flows) * len(CUTS), 1.0), None
+    if not np.isfinite(fresh).all():
+        problem = "Some chains left the support."
+    elif kernel.exact and not np.allclose(after.log_density, fresh, 1e-3, 1e-2):
+        problem = "A state's log_density is not that of its position. Make states with evaluate."
+    elif p_value < FALSE_ALARM:
+        problem = f"For {worst}, {up:,} chains rose past {cut:.4g} and {down:,} fell back. " + _HINT
+    elif moved.sum() < LEAST_MOVED:
+        problem = f"Only {moved.sum()} chains moved, too few to test. Use more draws or steps."
+    return Invariance(problem, p_value, float(moved.mean()))
+
+
+def _most_uneven(values: np.ndarray) -> tuple[float, float, int, int]:
+    """The least p-value of a sign test over the cuts, with its cut and its two counts."""
+    cuts = np.quantile(values, CUTS, method="lower")
+    before, after = values[..., None] > cuts
+    up, down = (~before & after).sum(0), (before & ~after).sum(0)
+    chances = np.where(up + down > 0, 2 * bdtr(np.minimum(up, down), up + down, 0.5), 1)
+    return min(zip(chances.tolist(), cuts.tolist(), up.tolist(), down.tolist(), strict=True))

@@ -1,0 +1,189 @@
+"""The exact transition matrix of a discrete kernel."""
+
+import functools
+import itertools
+import math
+import operator
+from contextlib import nullcontext
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import scipy.sparse as sp
+
+from jaxmc.adapt.window import flatten_chains
+from jaxmc.core.arguments import is_traced
+from jaxmc.core.kernel import Kernel
+from jaxmc.core.memory import check_fits
+from jaxmc.core.module import Array, PyTree
+from jaxmc.core.run import run, with_chain_axis
+from jaxmc.core.state import State
+from jaxmc.finite.backend import constant
+from jaxmc.finite.chain import MarkovChain
+from jaxmc.kernels.compositions import Mixture, Sequential
+from jaxmc.kernels.discrete import SiteKernel
+from jaxmc.mixing.coupling import elementary
+from jaxmc.mixing.outcomes import outcomes
+
+MOST_DENSE = 4096
+"""Beyond this many states, the matrix is sparse."""
+
+MOST_SHUFFLED = 6
+"""The most parts in a random order. Every order is multiplied out."""
+
+CHECKED_STEPS, FALSE_ALARM = 50_000, 1e-9
+"""Steps of the kernel itself that the matrix is compared with, and the chance that a right one fails."""
+
+_SMALLER = "Use a smaller space, or one move for each step."
+
+
+def transition_matrix(kernel: Kernel, space: PyTree) -> MarkovChain:
+    """One step of `kernel`, as a finite chain. It is differentiable in the kernel's parameters.
+
+    Args:
+        kernel: A discrete kernel, or a composition of them.
+        space: Every position, stacked on a leading axis. Those with no mass are left out, except under jit.
+
+    A state's label is its position if that is one number, and otherwise the tuple of its entries.
+    """
+    elementary(kernel)
+    if is_traced(space):
+        raise TypeError("space must be known, since it sets the shape of the matrix. Make it with NumPy.")
+    given = with_chain_axis(
+        jax.tree.map(np.asarray, space, is_leaf=lambda node: isinstance(node, list | range))
+    )
+    traced = is_traced((kernel, kernel.free_log_density(kernel.as_arrays("space", _row(given, 0)))))
+    with nullcontext() if traced else jax.enable_x64(True):
+        space = kernel.as_arrays("space", given)
+        heights = constant(jax.vmap(kernel.free_log_density)(space))
+        if not is_traced(heights):
+            if not np.isfinite(heights).any():
+                raise ValueError("log_density is not finite anywhere in space.")
+            space = _row(space, np.isfinite(heights))
+        listing = _Listing(kernel, space, traced)
+        matrix = listing.matrix(kernel, (), space)
+        if not traced:
+            listing.compare(matrix)
+            matrix = (matrix.toarray() if listing.size <= MOST_DENSE else matrix).astype(heights.dtype)
+    return MarkovChain(
+        matrix, [row[0] if len(row) == 1 else tuple(row) for row in flatten_chains(space).tolist()]
+    )
+
+
+class _Listing:
+    """A space in which matrices are built: SciPy's if all is known, and JAX's under a transformation."""
+
+    def __init__(self, kernel: Kernel, space: PyTree, traced: bool) -> None:
+        self.kernel, self.space, self.traced = kernel, space, traced
+        self.known, self.rows = np.unique(_codes(space), return_index=True)
+        self.size = len(jax.tree.leaves(space)[0])
+        if len(self.known) < self.size:
+            raise ValueError(
+                f"space must list each position once, but holds {self.size - len(self.known)} repeats."
+            )
+
+    def matrix(self, kernel: Kernel, path: tuple[int, ...], block: PyTree) -> Any:
+        """Of the part that `path` leads to, which moves `block` of the space."""
+        if isinstance(kernel, Sequential):
+            parts = [
+                self.matrix(part, (*path, k), kernel.block(k, block)) for k, part in enumerate(kernel.parts)
+            ]
+            if isinstance(kernel, Mixture):
+                return sum(
+                    part * (weight / kernel.weights.sum())
+                    for part, weight in zip(parts, kernel.weights, strict=True)
+                )
+            if getattr(kernel, "order", None) == "fixed":
+                return self._product(parts)
+            if len(parts) > MOST_SHUFFLED:
+                raise ValueError(f"A random order of over {MOST_SHUFFLED} parts has too many orders to list.")
+            return sum(map(self._product, itertools.permutations(parts))) / math.factorial(len(parts))
+        block = _row(block, np.unique(_codes(block), return_index=True)[1])
+        sites = np.arange(flatten_chains(block).shape[1])
+        listed = jax.jit(functools.partial(self._outcomes, path))
+        if not isinstance(kernel, SiteKernel) or kernel.num_moves:
+            return self._product([self._assemble(listed, sites, block)] * getattr(kernel, "num_moves", 1))
+        return self._product([self._assemble(listed, site, block) for site in sites[:, None]])
+
+    def compare(self, matrix: Any) -> None:
+        """Raise unless the kernel's own steps follow `matrix`."""
+        rng = np.random.default_rng(0)
+        rows = rng.integers(self.size, size=CHECKED_STEPS)
+        ends = jax.vmap(lambda key, starts: run(self.kernel, starts, key=key, num_steps=1).state.position)(
+            jax.random.split(jax.random.key(0), len(rows)), _row(self.space, rows[:, None])
+        )
+        columns, matrix = (
+            self._find(jax.tree.map(lambda leaf: leaf[:, 0], ends)),
+            sp.csr_array(matrix.sorted_indices()),
+        )
+        # Where each outcome falls in its row's distribution function is a uniform number.
+        totals = sp.csr_array((np.cumsum(matrix.data), matrix.indices, matrix.indptr), matrix.shape)
+        places = np.sort(totals[rows, columns] - rng.random(len(rows)) * matrix[rows, columns] - rows)
+        error = abs(places - np.linspace(0, 1, len(rows))).max()
+        if not (error < math.sqrt(math.log(2 / FALSE_ALARM) / 2 / len(rows)) and (columns >= 0).all()):
+            raise ValueError(
+                "The kernel's own steps do not follow the listed transitions. Check that log_proposal is the "
+                "normalised law of proposal, that exact draws follow their conditionals, and that space is "
+                "whole."
+            )
+
+    def _outcomes(self, path: tuple[int, ...], sites: Array, block: PyTree, space: PyTree) -> Any:
+        def within(kernel: Any, state: State, path: tuple[int, ...]) -> Any:
+            if not path:
+                return outcomes(kernel, state, sites, block)
+            part, start = kernel.open(path[0], state)
+            positions, chances = within(part, start, path[1:])
+            leave = jax.vmap(lambda position: kernel.leave(path[0], state, State(position, 0.0)).position)
+            return leave(positions), chances
+
+        return jax.vmap(lambda position: within(self.kernel, self.kernel.init(position), path))(space)
+
+    def _assemble(self, listed: Any, sites: Array, block: PyTree) -> Any:
+        shapes = jax.tree.leaves(listed.eval_shape(sites, block, self.space))
+        check_fits("Listing every transition", 64 * sum(leaf.size for leaf in shapes), _SMALLER)
+        positions, chances = listed(sites, block, self.space)
+        positions = jax.tree.map(lambda leaf: constant(jax.lax.collapse(leaf, 0, 2)), positions)
+        rows, chances = np.arange(self.size).repeat(chances.shape[1]), chances.ravel()
+        if is_traced(positions):
+            shape = jax.ShapeDtypeStruct(rows.shape, np.int32)
+            columns = jax.pure_callback(self._find, shape, positions, vmap_method="sequential")
+        else:
+            columns = self._find(positions)
+            if (lost := np.flatnonzero((columns < 0) & (constant(chances) > 0))).size:
+                raise ValueError(
+                    f"The kernel can move from {_row(self.space, rows[lost[0]])} to "
+                    f"{_row(positions, lost[0])}, which is not in space. List it, or give it a log density "
+                    "of -inf."
+                )
+        if self.traced:
+            chances = jnp.where((columns < 0) & (chances > 0), jnp.nan, chances)
+            return jnp.zeros((self.size, self.size), chances.dtype).at[rows, columns].add(chances)
+        return sp.csr_array(
+            (np.asarray(chances, float), (rows, np.maximum(columns, 0))), (self.size, self.size)
+        )
+
+    def _find(self, positions: PyTree) -> np.ndarray:
+        """The row of each position, or -1."""
+        codes = _codes(positions)
+        places = np.minimum(np.searchsorted(self.known, codes), self.size - 1)
+        return np.where(self.known[places] == codes, self.rows[places], -1).astype(np.int32)
+
+    def _product(self, matrices: Any) -> Any:
+        def times(first: Any, second: Any) -> Any:
+            entries = min(first.nnz * int(np.diff(second.indptr).max()), self.size**2)
+            check_fits("The transition matrix", 48 * entries, _SMALLER)
+            return first @ second
+
+        with jax.default_matmul_precision("highest"):
+            return functools.reduce(operator.matmul if self.traced else times, matrices)
+
+
+def _row(tree: PyTree, index: Any) -> PyTree:
+    return jax.tree.map(lambda leaf: leaf[index], tree)
+
+
+def _codes(positions: PyTree) -> np.ndarray:
+    """A string of bytes for each position. Adding zero makes -0.0 equal to it."""
+    rows = np.ascontiguousarray(flatten_chains(jax.device_get(positions)), np.float64) + 0.0
+    return rows.view(f"S{8 * rows.shape[1]}")[:, 0]

@@ -1,0 +1,148 @@
+"""Lagged pairs of coupled chains, run until they meet (Biswas, Jacob and Vanetti, arXiv 1905.09971)."""
+
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxmc.core import arguments
+from jaxmc.core.kernel import Kernel
+from jaxmc.core.memory import check_fits
+from jaxmc.core.module import Array, PyTree
+from jaxmc.core.noise import step_key
+from jaxmc.core.run import start
+from jaxmc.core.state import State, select
+from jaxmc.mixing.coupling import couplable, coupled_step, forgetful, have_met
+
+LEAST_PAIRS = 1024
+"""Enough to give a distance of 0.25 to about 0.015."""
+
+COVERED = 0.99
+"""The lag is chosen so that this share of pairs meet within one lag. Longer ones hardly tighten the bound."""
+
+CHUNK_SECONDS = 0.3
+"""Control returns to Python about this often, for Ctrl-C."""
+
+
+class Window(NamedTuple):
+    """The `lag`, and the `first` and `last` step of the leading chain whose values are averaged."""
+
+    lag: Any
+    first: Any = 0
+    last: Any = 0
+
+
+class _Progress(NamedTuple):
+    leader: State
+    follower: State
+    meeting: Array
+    total: PyTree
+
+
+class Pairs:
+    """Independent pairs of chains, each of which starts at one of `starts`, chosen at random."""
+
+    def __init__(
+        self,
+        kernel: Kernel,
+        starts: PyTree,
+        key: jax.Array,
+        num_pairs: int | None,
+        max_steps: int,
+        f: Any = None,
+    ) -> None:
+        self._rng, self._f = arguments.generator(key), f
+        self.max_steps = arguments.count("max_steps", max_steps)
+        self._kernel = jax.device_put(couplable(kernel))
+        _, states, self._version, self._value = start(kernel, starts, f)
+        self._states = jax.device_get(forgetful(kernel, states))
+        count = len(states.log_density)
+        self.count = (
+            max(count, LEAST_PAIRS) if num_pairs is None else arguments.count("num_pairs", num_pairs, 2)
+        )
+        size = sum(leaf.nbytes for leaf in jax.tree.leaves(self._states)) // count
+        check_fits(f"{self.count:,} pairs", 8 * size * self.count, "Lower num_pairs.")
+
+    def choose_lag(self) -> tuple[int, np.ndarray | None]:
+        """A lag within which nearly all pairs meet, from trial runs, and None.
+
+        If some pairs of a trial never met, that trial's lag and meeting times.
+        """
+        lag = 1
+        while np.isfinite(times := self.run(Window(lag))[0]).all():
+            needed = max(int(np.quantile(times - lag, COVERED, method="higher")), 1)
+            if needed <= 1.5 * lag:
+                return needed, None
+            lag = needed
+        return lag, times
+
+    def run(self, window: Window) -> tuple[np.ndarray, PyTree]:
+        """Each pair's meeting time, infinite past the lag plus `max_steps`, and its estimate of `f`."""
+        rows = self._rng.integers(len(self._states.log_density), size=(2, self.count))
+        words = self._rng.integers(2**32, size=(self.count, 2), dtype=np.uint32)
+        leader, follower = (jax.tree.map(lambda leaf, own=own: leaf[own], self._states) for own in rows)
+        total = self._f and jax.tree.map(
+            lambda leaf: np.zeros((self.count, *leaf.shape), jnp.result_type(leaf, jnp.float32)), self._value
+        )
+        progress = _Progress(leader, follower, np.full(self.count, -1, np.int32), total)
+        done, length, limit = 0, 16, max(window.lag + self.max_steps, window.last) + 1
+        while done < limit and (done <= window.last or np.min(progress.meeting) < 0):
+            began, stop = time.perf_counter(), min(done + length, limit)
+            progress = _advance(self._kernel, progress, words, window, done, stop, self._f, self._version)
+            progress.meeting.block_until_ready()
+            done, length = stop, length * (2 if time.perf_counter() - began < CHUNK_SECONDS else 1)
+        meeting = np.asarray(progress.meeting)
+        return np.where(meeting < 0, np.inf, meeting), jax.device_get(progress.total)
+
+
+def unmet(num_unmet: int, pairs: Pairs) -> str:
+    """What to tell a user whose pairs did not all meet."""
+    return (
+        f"{num_unmet:,} of {pairs.count:,} pairs had not met after {pairs.max_steps:,} coupled steps. The "
+        "kernel may be that slow, be periodic, or be unable to pass between the starts. Or its coupling is "
+        "poor, as for a symmetric proposal of your own on real numbers. Raise max_steps, or change the "
+        "kernel."
+    )
+
+
+@partial(jax.jit, static_argnums=(6, 7))
+def _advance(
+    kernel: Kernel,
+    progress: _Progress,
+    words: Array,
+    window: Window,
+    begin: Array,
+    stop: Array,
+    f: Callable[[PyTree], PyTree] | None,
+    version: bytes,
+) -> _Progress:
+    """Count the steps from `begin` up to `stop`, or until nothing is left to learn."""
+    lag, first, last = window
+
+    def step(time: Array, progress: _Progress, words: Array) -> _Progress:
+        leader, follower, meeting, total = progress
+        meeting = jnp.where((meeting < 0) & (time >= lag) & have_met(leader, follower), time, meeting)
+        if f is not None:
+            # Each averaged step is corrected by the differences at every later multiple of the lag.
+            corrections = (time - first) // lag + (-jnp.maximum(lag, time - last)) // lag + 1
+            corrections *= (meeting < 0) & (time >= first + lag)
+
+            def add(total: Array, ours: Array, theirs: Array) -> Array:
+                ours, theirs = jnp.asarray(ours, total.dtype), jnp.asarray(theirs, total.dtype)
+                term = jnp.where((time >= first) & (time <= last), ours, 0)
+                term += jnp.where(corrections > 0, corrections.astype(total.dtype) * (ours - theirs), 0)
+                return total + term / jnp.asarray(last - first + 1, total.dtype)
+
+            total = jax.tree.map(add, total, f(leader.position), f(follower.position))
+        leader, moved = coupled_step(kernel, leader, follower, step_key(words, time))
+        return _Progress(leader, select(time >= lag, moved, follower), meeting, total)
+
+    return jax.lax.while_loop(
+        lambda carry: (carry[0] < stop) & ((carry[0] <= last) | (carry[1].meeting < 0).any()),
+        lambda carry: (carry[0] + 1, jax.vmap(step, (None, 0, 0))(*carry, words)),
+        (jnp.int32(begin), progress),
+    )[1]
