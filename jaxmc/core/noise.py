@@ -1,10 +1,12 @@
 """The random numbers of a step, drawn for all chains at once."""
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.custom_batching import custom_vmap
 
 from jaxmc.core.module import PyTree, Scalar
 
@@ -46,17 +48,22 @@ def uniforms(key: jax.Array, shape: tuple[int, ...], dtype: Any) -> jax.Array:
 
     A 0 would accept any proposal, and float32 yields one every eight million draws.
     """
+    return _whole(lambda key: _on_grid(key, shape, dtype))(key)
 
-    def generate() -> jax.Array:
-        return _on_grid(key, shape, dtype)
 
-    def generate_once() -> jax.Array:
-        # On a CPU, XLA copies the generator into everything that uses its numbers, and drops an
-        # optimization barrier before doing so. A branch that it cannot decide keeps the generator whole.
-        word = jax.random.key_data(key)[0]
-        return jax.lax.cond(word * (word + 1) % 2 == 0, generate, lambda: jnp.full(shape, word, dtype))
+def _whole(generate: Callable[[jax.Array], jax.Array]) -> Callable[[jax.Array], jax.Array]:
+    """On a CPU, XLA copies a generator into everything that uses its numbers, and drops an optimization
+    barrier before doing so. A branch that it cannot decide keeps the generator whole, under vmap too."""
 
-    return jax.lax.platform_dependent(cpu=generate_once, default=generate)
+    def once(key: jax.Array) -> jax.Array:
+        word, like = jax.random.key_data(key).ravel()[0], jax.eval_shape(generate, key)
+        return jax.lax.cond(
+            word * (word + 1) % 2 == 0, lambda: generate(key), lambda: jnp.full(like.shape, word, like.dtype)
+        )
+
+    whole = custom_vmap(lambda key: jax.lax.platform_dependent(key, cpu=once, default=generate))
+    whole.def_vmap(lambda size, batched, keys: (_whole(jax.vmap(generate))(keys), True))
+    return whole
 
 
 def counted_uniforms(words: jax.Array, count: Scalar, size: int, dtype: Any) -> jax.Array:

@@ -9,6 +9,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxmc.core import arguments
 from jaxmc.core.dependence import hoisted, largest_array
@@ -19,8 +20,8 @@ from jaxmc.direct.resampling import leading_shape
 from jaxmc.gradients.jumps import watch
 from jaxmc.gradients.replicates import along_rows, as_floats, spread
 
-BLOCK_NUMBERS = 2**24
-"""Draws are evaluated in blocks whose largest array holds about this many numbers."""
+BLOCK_NUMBERS, LEAST_BLOCK, FEW_BLOCKS = 2**19, 16, 4
+"""Draws are evaluated in blocks whose largest array stays in cache, unless there would only be a few."""
 
 
 def expectation(
@@ -84,6 +85,23 @@ def as_rows(draws: PyTree) -> PyTree:
     return jax.tree.map(lambda leaf: leaf.reshape(leaf.shape[0] * leaf.shape[1], *leaf.shape[2:]), draws)
 
 
+def _in_blocks(function: Callable[[PyTree], PyTree], rows: PyTree, block: int) -> PyTree:
+    """`function(rows)`. Unlike `lax.map`, this never copies the rows: the last block overlaps instead."""
+    size = len(jax.tree.leaves(rows)[0])
+    if size <= FEW_BLOCKS * block:
+        return function(rows)
+
+    @jax.checkpoint
+    def one(first: Array) -> PyTree:
+        return function(jax.tree.map(lambda leaf: jax.lax.dynamic_slice_in_dim(leaf, first, block), rows))
+
+    firsts = np.minimum(np.arange(0, size, block), size - block)
+    return jax.tree.map(
+        lambda leaf: jnp.concatenate([jax.lax.collapse(leaf[:-1], 0, 2)[: size - block], leaf[-1]]),
+        jax.lax.map(one, firsts),
+    )
+
+
 def _weighed(f: Callable[..., PyTree], target: Target, draws: PyTree, check: bool) -> tuple[Array, PyTree]:
     """Each draw's weight, and its value of `f`. Free coordinates are held fixed, so bounds may move."""
 
@@ -96,11 +114,8 @@ def _weighed(f: Callable[..., PyTree], target: Target, draws: PyTree, check: boo
     jaxpr, inputs, _ = hoisted(
         evaluate, jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), free)
     )
-    block = max(BLOCK_NUMBERS // largest_array(jaxpr, len(inputs)), 1)
-    if block >= len(leaves[0]):
-        heights, values = jax.vmap(evaluate)(free)
-    else:
-        heights, values = jax.lax.map(jax.checkpoint(evaluate), free, batch_size=block)
+    block = max(BLOCK_NUMBERS // largest_array(jaxpr, len(inputs)), LEAST_BLOCK)
+    heights, values = _in_blocks(jax.vmap(evaluate), free, block)
     fixed = jax.lax.stop_gradient(heights)
     if not arguments.is_traced(fixed):
         refuse_if(

@@ -13,8 +13,11 @@ from jaxmc.core.memory import check_fits
 from jaxmc.core.module import PyTree
 from jaxmc.core.posterior import Posterior
 from jaxmc.core.target import Target
-from jaxmc.gradients.expectation import BLOCK_NUMBERS, as_rows, log_normaliser
+from jaxmc.gradients.expectation import as_rows, log_normaliser
 from jaxmc.gradients.replicates import groups
+
+SCORES_HELD = 2**24
+"""About the most derivatives of the log density in memory at once."""
 
 
 def posterior_sensitivity(
@@ -95,7 +98,7 @@ def _covariance(
     # Nearly the mean score, which keeps the sums below small. This call also refuses a support that moves.
     centre = jax.grad(lambda flat: log_normaliser(total, some, (flat,)))(flat)
     scores = jax.jit(lambda block: jax.vmap(jax.grad(total, 1), (0, None))(block, flat) - centre[None])
-    labels, block = groups(len(table)), max(BLOCK_NUMBERS // len(flat), 1)
+    labels, block = groups(len(table)), max(SCORES_HELD // len(flat), 1)
     members = np.split(np.arange(len(table)), np.flatnonzero(np.diff(labels)) + 1)
     first = second = 0.0
     for own in members:
