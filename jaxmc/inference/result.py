@@ -1,7 +1,7 @@
 """What `sample` returns."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -30,6 +30,7 @@ class Result:
         thin: Steps for each draw.
         num_warmup: Steps that each chain took before the first one kept.
         num_evaluations: Evaluations of the log density in the moves of all chains, warm-up included.
+        annotations: What a model from another library knows besides, such as coordinates and observed data.
     """
 
     draws: PyTree
@@ -42,6 +43,7 @@ class Result:
     thin: int
     num_warmup: int
     num_evaluations: int
+    annotations: dict[str, Any] = field(default_factory=dict)
 
     @property
     def converged(self) -> bool:
