@@ -33,9 +33,11 @@ from jaxmc.gradients.annealed import AnnealingPath, evidence_bound
 from jaxmc.gradients.expectation import expectation, log_normaliser
 from jaxmc.gradients.finite_steps import expectation_after
 from jaxmc.inference.annealing import anneal
+from jaxmc.inference.loading import load
 from jaxmc.inference.modes import find_modes
 from jaxmc.inference.result import Result
 from jaxmc.inference.sample import sample
+from jaxmc.inference.sample_each import sample_each
 from jaxmc.inference.smc import evidence, update
 from jaxmc.kernels.adaptive_metropolis import AdaptiveMetropolis
 from jaxmc.kernels.barker import Barker
@@ -51,6 +53,7 @@ from jaxmc.kernels.nuts import NUTS
 from jaxmc.kernels.random_walk import RandomWalk
 from jaxmc.kernels.sgld import SGLD
 from jaxmc.kernels.slice import EllipticalSlice, Slice
+from jaxmc.kernels.standardised import StandardisedHMC
 from jaxmc.kernels.stretch import Stretch
 from jaxmc.kernels.strings import StringEdits
 from jaxmc.kernels.swap import Swap
@@ -59,6 +62,7 @@ from jaxmc.mixing.bounds import mixing_time, unbiased
 from jaxmc.mixing.coupling import coupled
 from jaxmc.mixing.invariance import check_invariance
 from jaxmc.mixing.matrix import transition_matrix
+from jaxmc.storage.codec import StorageError
 
 __all__ = [
     "HMC",
@@ -93,7 +97,9 @@ __all__ = [
     "Result",
     "SamplingWarning",
     "Slice",
+    "StandardisedHMC",
     "State",
+    "StorageError",
     "Stretch",
     "StringEdits",
     "Swap",
@@ -117,6 +123,7 @@ __all__ = [
     "find_modes",
     "importance_sample",
     "interval",
+    "load",
     "log_normaliser",
     "mcse",
     "mixing_time",
@@ -132,6 +139,7 @@ __all__ = [
     "rhat",
     "run",
     "sample",
+    "sample_each",
     "simplex",
     "thin",
     "total_variation",

@@ -9,7 +9,18 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parent.parent
-LAYERS = ["core", "diagnostics", "finite", "direct", "kernels", "adapt", "mixing", "gradients", "inference"]
+LAYERS = [
+    "core",
+    "diagnostics",
+    "finite",
+    "direct",
+    "kernels",
+    "adapt",
+    "mixing",
+    "gradients",
+    "storage",
+    "inference",
+]
 PAGES = [
     page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if "```python" in page.read_text()
 ]

@@ -48,6 +48,11 @@ class Trajectories:
         self._wall_factor, self._proven_step, self._diverged = 1.0, np.inf, False
         self._rounds: list[tuple[float, np.ndarray]] = []
 
+    @property
+    def hemmed_in(self) -> bool:
+        """Whether the edges of the support keep trajectories short."""
+        return self._wall_factor < 0.5
+
     def observe(self, kernel: HMC, info: Info, good: np.ndarray, memory: int) -> tuple[float, float, float]:
         """Learn from the `good` chains in a round of `kernel`, and keep that for `memory` rounds.
 

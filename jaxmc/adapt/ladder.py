@@ -39,6 +39,7 @@ class Ladder:
         self._powers = np.concatenate([self._powers[:1], np.exp(np.interp(places, barrier, logs))[1:-1], [1]])
 
         lost = np.isfinite(spread) & ((abs(mean - self._centre) > 2 * self._width) | (spread > self._width))
+        lost &= self._centre.ndim < 2  # A mixture is the choice of whoever found the peaks.
         if lost.any():  # The Gaussian does not cover the target.
             self._centre, self._width = (
                 np.where(lost, mean, self._centre),

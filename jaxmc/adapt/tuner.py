@@ -66,7 +66,7 @@ class Tuner:
 
     Attributes:
         kernel: The kernel to use next.
-        thin: The steps to take for each draw. HMC lengthens its trajectory instead.
+        thin: The steps to take for each draw. HMC lengthens its trajectory instead, if it has room.
         autocorrelation_time: Of the slowest coordinate, in draws, judged from its lag-one correlation.
         spread: The latest standard deviation of each free coordinate.
     """
@@ -176,7 +176,7 @@ class Tuner:
         jumps = metric.root_mean_square(np.diff(points, axis=0)) / self.spread
         correlation = np.clip(1 - np.fmin.reduce(jumps, initial=2) ** 2 / 2, 0, 0.999)
         self.autocorrelation_time = float((1 + correlation) / (1 - correlation))
-        if not isinstance(self.kernel, HMC) and correlation > SLOW:
+        if (not isinstance(self.kernel, HMC) or self._trajectories.hemmed_in) and correlation > SLOW:
             # A well-tuned random walk needs about 3 steps for each coordinate. Slower than that, it is stuck.
             self.thin = min(int(1.5 * self.thin + 1), 10 + 2 * len(jumps), MAX_STEPS)
 

@@ -35,6 +35,12 @@ class Window(NamedTuple):
     watched: np.ndarray
     memory: PyTree = None
 
+    @classmethod
+    def joined(cls, windows: Sequence["Window"]) -> "Window":
+        """Consecutive windows as one, without their memories."""
+        points, gradients, log_density, info = concatenate([window[:4] for window in windows], 0)
+        return cls(points, gradients, log_density, info, windows[-1].offsets, windows[-1].watched)
+
 
 def concatenate(trees: Sequence[PyTree], axis: int) -> PyTree:
     """Join pytrees of arrays, leaf by leaf."""

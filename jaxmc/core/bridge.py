@@ -20,7 +20,10 @@ from jaxmc.core.target import Target
 
 
 class Gaussian(Module):
-    """A normalised log density with independent coordinates in the `real` leaves, and flat in the others."""
+    """A normalised log density with independent coordinates in the `real` leaves, and flat in the others.
+
+    If `centre` and `width` have rows, it is an equal mixture with a part for each.
+    """
 
     centre: Any
     width: Any
@@ -30,22 +33,25 @@ class Gaussian(Module):
         if not any(self.real):
             return jnp.float32(0)
         point, _, mask = self._flat(free)
-        width = jnp.asarray(self.width, point.dtype)
-        terms = ((point - jnp.asarray(self.centre, point.dtype)) / width) ** 2 / 2 + jnp.log(
-            math.sqrt(2 * math.pi) * width
-        )
-        return -jnp.where(mask, terms, 0).sum()
+        centre, width = (jnp.atleast_2d(jnp.asarray(x, point.dtype)) for x in (self.centre, self.width))
+        terms = ((point[None] - centre) / width) ** 2 / 2 + jnp.log(math.sqrt(2 * math.pi) * width)
+        parts = -jnp.where(mask[None], terms, 0).sum(1)
+        return parts[0] if len(parts) == 1 else jax.nn.logsumexp(parts) - math.log(len(parts))
 
-    def redraw(self, free: PyTree, normal: jax.Array) -> PyTree:
+    def redraw(self, free: PyTree, normal: jax.Array, uniform: Scalar = 0.0) -> PyTree:
         """`free` with its real leaves drawn afresh."""
         if not any(self.real):
             return free
         point, unravel, mask = self._flat(free)
-        return unravel(jnp.where(mask, self.centre + self.width * normal, point).astype(point.dtype))
+        centre, width = (
+            x if np.ndim(x) < 2 else jnp.asarray(x)[jnp.int32(uniform * len(x))]
+            for x in (self.centre, self.width)
+        )
+        return unravel(jnp.where(mask, centre + width * normal, point).astype(point.dtype))
 
     def _flat(self, free: PyTree) -> tuple[jax.Array, Any, np.ndarray]:
         point, unravel = ravel_pytree(free)
-        if {np.shape(self.centre), np.shape(self.width)} - {(), point.shape}:
+        if {np.shape(self.centre)[-1:], np.shape(self.width)[-1:]} - {(), point.shape}:
             raise ValueError(
                 f"centre and width must be numbers, or vectors of the {len(point)} free coordinates."
             )
@@ -64,10 +70,10 @@ class Times(Module):
         return jnp.asarray(self.factor, jnp.result_type(value, jnp.float32)) * value
 
 
-def bridge(target: Target, base: Any) -> Posterior:
+def bridge(target: Target, base: Any, from_prior: bool = True) -> Posterior:
     """The path to `target`: from its prior if it is a `Posterior`, and otherwise from `base`."""
     target = Target(target.log_density, args=target.args, constraints=target.constraints)
-    if isinstance(target.log_density, Posterior):
+    if from_prior and isinstance(target.log_density, Posterior):
         return Posterior(Partial(_prior, target), Partial(_likelihood, target))
     return between(base, target)
 

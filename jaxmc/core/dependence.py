@@ -14,6 +14,8 @@ from jaxmc.core.module import PyTree
 STEPPED = frozenset({"lt", "le", "gt", "ge", "argmax", "argmin", "sign", "floor", "ceil", "round"})
 """The operations whose result jumps as a real input moves. Autodiff sees no slope in them."""
 
+_FACTORISING = frozenset({"cholesky", "eig", "eigh", "geqrf", "lu", "qr", "schur", "svd", "triangular_solve"})
+
 
 def equations(jaxpr: Any, marks: Sequence[int]) -> Iterator[tuple[Any, int]]:
     """Each operation, inner ones too, with the union of the bit marks of the inputs that reach it."""
@@ -52,6 +54,23 @@ def chooses(function: Callable[[PyTree, jax.Array], PyTree], position: PyTree) -
     jaxpr, _, shapes = hoisted(function, position, jax.random.key(0, impl="threefry2x32"))
     discrete = any(leaf.dtype.kind != "f" for leaf in jax.tree.leaves(shapes))
     return discrete or joins(jaxpr, [1] * (len(jaxpr.invars) - 1) + [2], STEPPED)
+
+
+def factorising_work(jaxpr: Any) -> int:
+    """About the arithmetic of its largest call to LAPACK."""
+    calls = (
+        each for each, _ in equations(jaxpr, [1] * len(jaxpr.invars)) if each.primitive.name in _FACTORISING
+    )
+    return max(
+        (max(var.aval.size for var in each.invars) * each.invars[0].aval.shape[-1] for each in calls),
+        default=0,
+    )
+
+
+def has_fixed_cost(jaxpr: Any) -> bool:
+    """Whether it is free of loops of unknown length, and of calls to Python."""
+    names = {each.primitive.name for each, _ in equations(jaxpr, [1] * len(jaxpr.invars))}
+    return not any(name == "while" or name.endswith("callback") for name in names)
 
 
 def largest_array(jaxpr: Any, num_fixed: int) -> int:

@@ -2,8 +2,10 @@
 
 import functools
 import os
+from collections.abc import Callable
 from typing import Any
 
+import jax
 import psutil
 import threadpoolctl
 
@@ -12,6 +14,27 @@ def num_cores() -> int:
     """The cores that this process may use."""
     process = psutil.Process()
     return len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else os.cpu_count() or 1
+
+
+def on_cpu() -> bool:
+    """Whether JAX computes on the host too."""
+    device = jax.default_device.value or jax.default_backend()
+    return getattr(device, "platform", device) == "cpu"
+
+
+def in_this_context(work: Callable[[], Any]) -> Callable[[], Any]:
+    """`work`, for another thread. JAX's contexts belong to a thread, so the caller's are set again."""
+    x64, device, precision = (
+        jax.enable_x64.value,
+        jax.default_device.value,
+        jax.default_matmul_precision.value,
+    )
+
+    def in_context() -> Any:
+        with jax.enable_x64(x64), jax.default_device(device), jax.default_matmul_precision(precision):
+            return work()
+
+    return in_context
 
 
 def serial_blas() -> Any:

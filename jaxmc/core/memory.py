@@ -1,6 +1,8 @@
 """The limit on how much is kept in memory."""
 
 import math
+import shutil
+from pathlib import Path
 
 import jax
 import psutil
@@ -14,18 +16,20 @@ INFO_BYTES = 32
 """What the statistics of one draw take, at most."""
 
 
-def most_draws(draw: PyTree, num_chains: int) -> int:
-    """How many draws of each chain fit in memory, given the shapes of one draw."""
-    return int(SHARE * _total()) // (num_chains * _size(draw))
+def most_draws(draw: PyTree, num_chains: int, spill: Path | None = None) -> int:
+    """How many draws of each chain fit in memory, or on the disk of `spill`, given the shapes of one draw."""
+    return int(SHARE * (_total() if spill is None else shutil.disk_usage(spill).free)) // (
+        num_chains * _size(draw)
+    )
 
 
-def check_draws_fit(draw: PyTree, num_chains: int, num_draws: int) -> None:
+def check_draws_fit(draw: PyTree, num_chains: int, num_draws: int, spill: Path | None = None) -> None:
     """Refuse `num_draws` draws of each chain if they would not fit."""
-    if num_draws > (most := most_draws(draw, num_chains)):
+    if num_draws > (most := most_draws(draw, num_chains, spill)):
         raise MemoryError(
             f"{num_draws:,} draws of {num_chains:,} chains would take "
             f"{num_draws * num_chains * _size(draw) / 1e9:,.1f} GB, and there is room for {most:,} draws. "
-            "Keep fewer with thin=, or less of each with record=."
+            "Keep fewer with thin=, or less of each with record=. sample can keep them on a disk with spill=."
         )
 
 

@@ -9,14 +9,14 @@ import numpy as np
 
 from jaxmc.core import arguments
 from jaxmc.core.dependence import chooses
-from jaxmc.core.driver import fill, put_rows, recorded, room
+from jaxmc.core.driver import each_chain, fill, put_rows, recorded, room
 from jaxmc.core.kernel import Kernel
 from jaxmc.core.memory import check_draws_fit
 from jaxmc.core.module import PyTree
 from jaxmc.core.noise import scramble
 from jaxmc.core.refusal import undifferentiable
 from jaxmc.core.state import Info, State, empty_info
-from jaxmc.core.tracing import trial
+from jaxmc.core.tracing import Trial, trial
 
 _NO_DERIVATIVE = (
     "Differentiating through run ignores how accept decisions depend on the parameters, so it does not give "
@@ -67,9 +67,10 @@ def run(
     words, thin = arguments.key_words(key), arguments.count("thin", thin)
     num_draws, spare = divmod(arguments.count("num_steps", num_steps, least=thin), thin)
     burn_in = arguments.count("burn_in", burn_in, least=0) + spare
-    given, (kernel, states, version, draw) = kernel, start(kernel, positions, record)
-    check_draws_fit(draw, len(states.log_density), num_draws)
-    trace = _scan(kernel, states, words, burn_in, num_draws, thin, record, version)
+    given, (kernel, states, tried) = kernel, start(kernel, positions, record)
+    check_draws_fit(tried.draw, len(states.log_density), num_draws)
+    one_by_one = tried.one_by_one(len(states.log_density))
+    trace = _scan(kernel, states, words, burn_in, num_draws, thin, record, tried.version, one_by_one)
     if not pathwise and arguments.is_traced((trace, given)) and makes_decisions(kernel, states):
         return undifferentiable(_NO_DERIVATIVE, (trace, jax.tree.leaves(given)))[0]
     return trace
@@ -83,7 +84,7 @@ def makes_decisions(kernel: Kernel, states: State) -> bool:
     return chooses(lambda given, key: given[0](given[1], key).free, (kernel, state))
 
 
-def start(kernel: Kernel, positions: PyTree, record: Any) -> tuple[Kernel, State, bytes, PyTree]:
+def start(kernel: Kernel, positions: PyTree, record: Any) -> tuple[Kernel, State, Trial]:
     """Check a kernel and its starts. Return the kernel to step, the states, and what `trial` found."""
     if not isinstance(kernel, Kernel):
         raise TypeError(f"kernel must be a kernel, such as jaxmc.HMC(log_density, 0.1), but is {kernel!r}.")
@@ -95,22 +96,22 @@ def start(kernel: Kernel, positions: PyTree, record: Any) -> tuple[Kernel, State
     positions = kernel.as_arrays("positions", positions)
     chain = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), with_chain_axis(positions))
 
-    version, draw, _ = trial(kernel, chain, record)
-    states = _start(kernel, positions, version)
+    tried = trial(kernel, chain, record)
+    states = _start(kernel, positions, tried.version, tried.one_by_one(len(jax.tree.leaves(positions)[0])))
     if not arguments.is_traced((kernel, positions)):
         kernel.check(positions)
     _check_starts(states)
     if memory is not None and _layout(memory) == _layout(states.memory):
         states = states._replace(memory=memory)
-    return kernel, states, version, draw
+    return kernel, states, tried
 
 
-@partial(jax.jit, static_argnums=2)
-def _start(kernel: Kernel, starts: PyTree, version: bytes) -> State:
-    return jax.vmap(kernel.init)(starts)
+@partial(jax.jit, static_argnums=(2, 3))
+def _start(kernel: Kernel, starts: PyTree, version: bytes, one_by_one: bool) -> State:
+    return each_chain(kernel.init, one_by_one)(starts)
 
 
-@partial(jax.jit, static_argnums=(3, 4, 5, 6, 7))
+@partial(jax.jit, static_argnums=(3, 4, 5, 6, 7, 8))
 def _scan(
     kernel: Kernel,
     states: State,
@@ -120,16 +121,19 @@ def _scan(
     thin: int,
     record: Any,
     version: bytes,
+    one_by_one: bool,
 ) -> Trace:
     words = scramble(words)
     if burn_in:
-        states = kernel.end_warmup(fill(kernel, states, words, (0, 1, burn_in))[0])
+        states = kernel.end_warmup(fill(kernel, states, words, (0, 1, burn_in), one_by_one=one_by_one)[0])
 
     def write(kept: Any, states: State, info: Info, row: jax.Array) -> Any:
         return put_rows(kept, (recorded(record, states), info), row, axis=1)
 
     kept = room((recorded(record, states), empty_info(states)), num_draws, axis=1)
-    states, (draws, info), _ = fill(kernel, states, words, (burn_in, num_draws, thin), kept, write)
+    states, (draws, info), _ = fill(
+        kernel, states, words, (burn_in, num_draws, thin), kept, write, one_by_one=one_by_one
+    )
     return Trace(draws, states, info)
 
 

@@ -48,6 +48,11 @@ class Target(Module):
                     "Use one such as jaxmc.positive or jaxmc.interval(0, 1), or None."
                 )
 
+    @property
+    def transformed(self) -> bool:
+        """Whether free coordinates differ from the user's."""
+        return self.constraints is not None
+
     def refuse_constraints(self) -> None:
         """For kernels that move on the user's own scale."""
         if self.constraints is not None:
@@ -98,7 +103,7 @@ class Target(Module):
             raise TypeError("log_density must return a real scalar, but returned a complex one.")
         dtype = jnp.result_type(value, jnp.float32, *jax.tree.leaves(free))
         value = jnp.asarray(value, dtype)
-        return value if self.constraints is None else value + jnp.asarray(log_jacobian, dtype)
+        return value + jnp.asarray(log_jacobian, dtype) if self.transformed else value
 
     def value_and_gradient(self, free: PyTree) -> tuple[jax.Array, PyTree]:
         """`free_log_density` and its gradient, with 0 for NaN.
@@ -118,7 +123,7 @@ class Target(Module):
 
     def state_at(self, free: PyTree, log_density: jax.Array, gradient: PyTree = None) -> State:
         """Assemble a state from values computed in free coordinates."""
-        if self.constraints is None:
+        if not self.transformed:
             return State(free, log_density, gradient)
         return State(self.constrain(free)[0], log_density, gradient, free)
 

@@ -1,6 +1,7 @@
 """A trial trace of the user's functions, to explain failures early and to notice when they have changed."""
 
 import hashlib
+import re
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -9,9 +10,16 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmc.core.arguments import is_traced
-from jaxmc.core.dependence import largest_array
+from jaxmc.core.dependence import factorising_work, has_fixed_cost, largest_array
+from jaxmc.core.host import on_cpu
 from jaxmc.core.kernel import Kernel
 from jaxmc.core.module import PyTree
+
+SPLIT_WORK = 100_000
+"""From about twice this much arithmetic, jaxlib 0.10 splits a batch of factorisations over its own threads
+and waits for them. Two such batches at once can deadlock."""
+
+_ADDRESS = "0x[0-9a-f]+"
 
 _NEEDS_A_VALUE = (
     jax.errors.ConcretizationTypeError,
@@ -30,11 +38,21 @@ class Trial(NamedTuple):
             variable would go on using its old value, silently.
         draw: The shapes of what is kept of one position.
         largest_array: The size of the largest array that they compute from one position.
+        factorising_work: That of the largest matrix that they factorise.
+        fixed_cost: Whether they take the same time at any position, however absurd.
+        identity: Like `version`, but the same in every process.
     """
 
     version: bytes
     draw: PyTree
     largest_array: int
+    factorising_work: int
+    fixed_cost: bool
+    identity: str
+
+    def one_by_one(self, num_chains: int) -> bool:
+        """Whether so many chains must be evaluated in a loop, and not under vmap."""
+        return self.factorising_work * num_chains > SPLIT_WORK and on_cpu()
 
 
 def trial(kernel: Kernel, position: PyTree, record: Callable[[PyTree], PyTree] | None) -> Trial:
@@ -69,9 +87,18 @@ def trial(kernel: Kernel, position: PyTree, record: Callable[[PyTree], PyTree] |
         if "integer" in str(error):
             error.add_note("Integers in init are taken as floats. Name discrete parameters with discrete=.")
         raise
-    digest = hashlib.sha256(str(traced).encode())
+    digest = hashlib.sha256(re.sub(_ADDRESS, "", text := str(traced)).encode())
     for constant in traced.consts:
         if not is_traced(constant):
             is_key = jnp.issubdtype(constant.dtype, jax.dtypes.prng_key)
             digest.update(np.ravel(jax.random.key_data(constant) if is_key else constant).view(np.uint8).data)
-    return Trial(digest.digest(), draw, largest_array(traced.jaxpr, len(jax.tree.leaves(kernel))))
+    version = digest.digest() + "".join(re.findall(_ADDRESS, text)).encode()
+    largest = largest_array(traced.jaxpr, len(jax.tree.leaves(kernel)))
+    return Trial(
+        version,
+        draw,
+        largest,
+        factorising_work(traced.jaxpr),
+        has_fixed_cost(traced.jaxpr),
+        digest.hexdigest(),
+    )

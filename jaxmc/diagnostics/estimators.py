@@ -14,6 +14,9 @@ from jaxmc.diagnostics import series
 from jaxmc.diagnostics.correlation import autocovariance
 from jaxmc.diagnostics.series import MIN_DRAWS, Series, Statistic
 
+TWIN_DRAWS = 32
+"""The last draws that are compared between chains. Chains with one key end together, from any starts."""
+
 
 class SamplingWarning(UserWarning):
     """The draws, or a number computed from them, cannot be trusted."""
@@ -112,6 +115,13 @@ def _estimate(
         if array.shape[0] < least_chains or array.shape[1] < least_draws:
             reasons.add(f"it needs at least {least_chains} chain(s) of {least_draws} draws")
             return np.full(array.shape[2:], np.nan)[()]
+        if twins := _duplicates(array):
+            warnings.warn(
+                f"Chains {twins[0]} and {twins[1]} make the same draws, so {name} is too good. Give each "
+                "chain its own key.",
+                SamplingWarning,
+                stacklevel=2,
+            )
         values, varies = series.compute(array, [statistic, series.varies]).reshape(2, *array.shape[2:])
         if np.any(varies == 0):
             reasons.add("all draws of a quantity are equal")
@@ -123,6 +133,19 @@ def _estimate(
     for reason in sorted(reasons):
         warnings.warn(f"{name} is NaN because {reason}.", SamplingWarning, stacklevel=3)
     return result
+
+
+def _duplicates(array: np.ndarray) -> list[int]:
+    """Two chains that end on the same moving draws. Whole numbers could do that by chance."""
+    ends = (
+        array[:, -TWIN_DRAWS:].reshape(len(array), min(array.shape[1], TWIN_DRAWS), -1)[..., :4].astype(float)
+    )
+    moving = np.flatnonzero((np.diff(np.sort(ends, 1), axis=1) > 0).sum(1).max(1) >= TWIN_DRAWS // 4)
+    if len(moving) < 2 or np.all(ends % 1 == 0):
+        return []
+    _, first, labels = np.unique(ends[moving].reshape(len(moving), -1), True, True, axis=0)
+    later = np.flatnonzero(first[labels] != np.arange(len(moving)))
+    return [moving[first[labels[later[0]]]], moving[later[0]]] if later.size else []
 
 
 def _each_array(function: Callable[[np.ndarray], Any], draws: PyTree) -> PyTree:

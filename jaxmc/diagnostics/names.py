@@ -1,6 +1,7 @@
 """The names of the scalar quantities in a pytree of draws."""
 
 import math
+from typing import Any
 
 import jax
 import numpy as np
@@ -16,6 +17,11 @@ class Names:
         self._leaves = [(_leaf_name(path), leaf.shape[2:]) for path, leaf in named]
         self._firsts = np.cumsum([0, *(math.prod(shape) for _, shape in self._leaves)])
 
+    @classmethod
+    def of_chains(cls, positions: PyTree) -> "Names":
+        """For leaves shaped (chain, ...)."""
+        return cls(jax.tree.map(lambda leaf: leaf[None], positions))
+
     def __len__(self) -> int:
         return int(self._firsts[-1])
 
@@ -24,6 +30,10 @@ class Names:
         name, shape = self._leaves[leaf]
         where = np.unravel_index(index - self._firsts[leaf], shape)
         return f"{name}[{','.join(map(str, where))}]" if shape else name
+
+    def listed(self, indices: Any) -> str:
+        """The first few of these quantities, for a sentence."""
+        return ", ".join(self[k] for k in indices[:3]) + f" and {len(indices) - 3} more" * (len(indices) > 3)
 
 
 def _leaf_name(path: jax.tree_util.KeyPath) -> str:

@@ -56,7 +56,7 @@ def expectation_after(
     arguments.function("f", f)
     words, num_steps = arguments.key_words(key), arguments.count("num_steps", num_steps)
     _check_kind(kernel)
-    kernel, states, _version, _ = start(couplable(kernel), starts, None)
+    kernel, states, _ = start(couplable(kernel), starts, None)
     if not all(isinstance(part, ExactDraw | SiteKernel | MetropolisKernel) for part in elementary(kernel)):
         _check_smooth(kernel, states)
 

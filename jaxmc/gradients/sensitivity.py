@@ -20,23 +20,15 @@ SCORES_HELD = 2**24
 """About the most derivatives of the log density in memory at once."""
 
 
-def posterior_sensitivity(
-    target: Target, draws: PyTree, last: PyTree, to: Any, at: PyTree, of: Any
-) -> Estimate:
-    """`Result.sensitivity`, given the chains' `last` positions."""
-    final = jax.tree.map(lambda leaf: leaf[:, -1], draws)
-    if jax.tree.map(np.shape, final) != jax.tree.map(np.shape, last) or not jax.tree.all(
-        jax.tree.map(np.array_equal, final, last)
-    ):
-        raise ValueError("Sensitivities need whole positions. Sample without record=, and pass that as of=.")
+def posterior_sensitivity(target: Target, draws: PyTree, to: Any, at: PyTree, of: Any) -> Estimate:
+    """`Result.sensitivity`."""
     if callable(to) != (at is not None):
         raise TypeError("Pass at= with a function to(position, settings), and only then.")
-    with jax.enable_x64(jax.enable_x64.value or any(x.dtype == np.float64 for x in jax.tree.leaves(draws))):
-        if callable(to):
-            term, at = to, jax.tree.map(lambda leaf: np.asarray(leaf, float), at)
-        else:
-            term, at = _settings(target, to, jax.tree.map(lambda leaf: leaf[0], last))
-        return _covariance(draws if of is None else jax.vmap(jax.vmap(of))(draws), term, draws, at)
+    if callable(to):
+        term, at = to, jax.tree.map(lambda leaf: np.asarray(leaf, float), at)
+    else:
+        term, at = _settings(target, to, jax.tree.map(lambda leaf: leaf[0, 0], draws))
+    return _covariance(draws if of is None else jax.vmap(jax.vmap(of))(draws), term, draws, at)
 
 
 def _settings(target: Target, to: Any, position: PyTree) -> tuple[Callable[[PyTree, PyTree], Any], PyTree]:

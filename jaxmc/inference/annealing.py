@@ -54,7 +54,7 @@ def anneal(
         arguments.real_array(*pair, 0, positive=True) for pair in (("hottest", hottest), ("coldest", coldest))
     ]
     stages = min(arguments.count("num_steps", num_steps), STAGES)
-    kernel, states, version, _ = start(kernel, positions, None)
+    kernel, states, (version, *_) = start(kernel, positions, None)
     powers = 1 / jnp.geomspace(temperatures[0], temperatures[1], stages)
     return _anneal(kernel, states, arguments.key_words(key), powers, num_steps, version)
 

@@ -31,11 +31,19 @@ class Draws(NamedTuple):
     info: Info
 
 
+class Program(NamedTuple):
+    """What a chunk is compiled for, besides shapes. `version` is from `trial`, and only keys the cache."""
+
+    record: Any
+    version: bytes
+    one_by_one: bool
+
+
 class Orders(NamedTuple):
     """What a chunk is to do. All of it is traced, so none of it recompiles.
 
     Attributes:
-        words: The group's source of noise.
+        words: The group's source of noise, as one row.
         counts: The number of the first step, the number of draws, and the steps for each draw.
         offsets: Each chain's log step size, less the kernel's.
         gain: How fast the offsets adapt. With 0 the kernel is exact.
@@ -67,15 +75,15 @@ def watched_slice(num_chains: int) -> slice:
     return slice(None, None, max(num_chains // WATCHED, 1))
 
 
-def capacity(states: State) -> int:
-    """The most draws that a chunk of these chains holds."""
-    numbers = sum(leaf.size for leaf in jax.tree.leaves(states.position))
+def capacity(states: State, num_groups: int = 1) -> int:
+    """The most draws that a chunk holds of each group of these chains."""
+    numbers = sum(leaf.size for leaf in jax.tree.leaves(states.position)) // num_groups
     return int(np.clip(CHUNK_NUMBERS // numbers, WINDOW, 256))
 
 
-@partial(jax.jit, static_argnums=(3, 4))
-def chunk(kernel: Kernel, states: State, orders: Orders, record: Any, version: bytes) -> tuple[State, Output]:
-    """Carry out `orders`. `version` is the digest from `trial`, and only keys the cache."""
+@partial(jax.jit, static_argnums=3)
+def chunk(kernel: Kernel, states: State, orders: Orders, program: Program) -> tuple[State, Output]:
+    """Carry out `orders`."""
     some = watched_slice(len(states.log_density))
 
     def observe(states: State, info: Info) -> tuple[Draws, Any]:
@@ -84,7 +92,7 @@ def chunk(kernel: Kernel, states: State, orders: Orders, record: Any, version: b
             *(x if x is None else flatten(x) for x in (states.free, states.gradient)),
             states.memory if isinstance(kernel, Composite) else None,
         )
-        return Draws(recorded(record, states), states.log_density, info), jax.tree.map(
+        return Draws(recorded(program.record, states), states.log_density, info), jax.tree.map(
             lambda x: x[some], watched
         )
 
@@ -95,6 +103,14 @@ def chunk(kernel: Kernel, states: State, orders: Orders, record: Any, version: b
     draws, watched = observe(states, empty_info(states))
     store = room(draws, capacity(states)), room(watched, WINDOW)
     states, (draws, watched), offsets = fill(
-        kernel, states, orders.words, orders.counts, store, write, orders.offsets, orders.gain
+        kernel,
+        states,
+        orders.words[0],
+        orders.counts,
+        store,
+        write,
+        orders.offsets,
+        orders.gain,
+        program.one_by_one,
     )
     return states, Output(draws, watched, offsets)

@@ -1,6 +1,9 @@
 """Draw from a frozen kernel until there are enough draws, or more would not help."""
 
 import math
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -14,7 +17,7 @@ from jaxmc.diagnostics.series import MIN_DRAWS
 from jaxmc.inference.chunk import Draws
 from jaxmc.inference.ensemble import Ensemble
 from jaxmc.inference.mixing import measure, screen
-from jaxmc.inference.progress import Progress
+from jaxmc.inference.request import Session
 from jaxmc.inference.verdict import Evidence
 
 LEAST_ESS = 400
@@ -57,28 +60,52 @@ class Plan(NamedTuple):
     autocorrelation_time: float
 
 
-def collect(ensemble: Ensemble, kernel: Kernel, plan: Plan, progress: Progress, give_way: bool) -> Evidence:
-    """Collect draws in rounds, each sized from the last. If `give_way`, stop once steps prove too large."""
-    num_chains, least_ess = ensemble.num_chains, plan.target_ess or LEAST_ESS
+def collect(
+    ensemble: Ensemble,
+    kernel: Kernel,
+    plan: Plan,
+    session: Session,
+    keep: Callable[[Evidence], None],
+    give_way: bool = False,
+    known: Draws | None = None,
+) -> Evidence:
+    """Collect draws in rounds, each sized from the last.
+
+    Args:
+        keep: Is given the draws so far about once a second.
+        give_way: Stop, with no measure of mixing, once steps prove too large.
+        known: Earlier draws to go on from.
+    """
+    num_chains, least_ess, progress = ensemble.num_chains, plan.target_ess or LEAST_ESS, session.progress
+    store = _empty(plan.draw, ensemble) if known is None else known
+    done = store.log_density.shape[1]
     # Warm-up's guess is rough for slow targets, and a second round costs less than an overshoot.
-    first = max(math.ceil(least_ess * min(plan.autocorrelation_time, 1.5) / num_chains), FIRST_DRAWS)
-    most = min(plan.num_draws or LIMIT_GROWTH * first, most_draws(plan.draw, num_chains))
-    done, wanted = 0, most if plan.target_ess is None else min(first, most)
-    store = _empty(plan.draw, ensemble)
+    first = max(math.ceil(least_ess * min(plan.autocorrelation_time, 1.5) / num_chains), FIRST_DRAWS, done)
+    most = max(
+        min(plan.num_draws or LIMIT_GROWTH * first, most_draws(plan.draw, num_chains, session.spill)), done
+    )
+    wanted, late = most if plan.target_ess is None else min(first, most), False
+
+    def so_far() -> Evidence:
+        return Evidence(kernel, jax.tree.map(lambda leaf: leaf[:, :done], store), plan.thin, least_ess)
+
     while True:
         if wanted > store.log_density.shape[1]:
-            store = _enlarged(store, done, min(int(MOST_GROWTH * wanted), most))
+            store = _enlarged(store, done, min(int(MOST_GROWTH * wanted), most), session.spill)
         progress.sampling(done, wanted)
-        ensemble.draw(kernel, store, range(done, wanted), plan.thin, progress.advance)
-        done = wanted
-        draws = jax.tree.map(lambda leaf, n=done: leaf[:, :n], store)
-        evidence = Evidence(kernel, draws, plan.thin, least_ess)
-        if done < MIN_DRAWS or (give_way and evidence.steps_too_large()):
+        while done < wanted and not late:
+            done += (count := ensemble.draw(kernel, store, range(done, wanted), plan.thin))
+            keep(so_far())
+            progress.advance(count)
+            late = session.has_spent(1)
+        evidence = so_far()._replace(cut_short=done < wanted)
+        draws = evidence.draws
+        if done < MIN_DRAWS or (give_way and not late and evidence.steps_too_large()):
             return evidence
 
         screened = screen(draws.values)
         least = screened.tail.min()
-        last = done == most or (done >= HOPELESS_GROWTH * first and least < HOPELESS_ESS * num_chains)
+        last = late or done == most or (done >= HOPELESS_GROWTH * first and least < HOPELESS_ESS * num_chains)
         need = least_ess / least
         if last or not need > 1:
             mixing = measure(draws.values, screened, ensemble.layout.superchains, least_ess)
@@ -87,7 +114,9 @@ def collect(ensemble: Ensemble, kernel: Kernel, plan: Plan, progress: Progress, 
             if done < STUCK_DRAWS and evidence.stuck_chains().size:
                 need = max(need, 2)
             if last or not need > 1:
-                return evidence._replace(mixing=mixing)
+                return evidence._replace(
+                    mixing=mixing, cut_short=late and (need > 1 if plan.target_ess else done < most)
+                )
         progress.note(f"ESS {least:,.0f} of {least_ess:,.0f}")
         wanted = min(math.ceil(done * min(need * MARGIN, MOST_GROWTH)), most)
 
@@ -101,10 +130,17 @@ def _empty(draw: PyTree, ensemble: Ensemble) -> Draws:
     return Draws(values, array(real), Info(*map(array, (real, bool, bool, real, np.int32))))
 
 
-def _enlarged(store: Draws, done: int, length: int) -> Draws:
+def _enlarged(store: Draws, done: int, length: int, spill: Path | None) -> Draws:
     def enlarge(old: np.ndarray) -> np.ndarray:
         # Pages that are never written take no memory, so room to spare is free.
-        new = np.empty((len(old), length, *old.shape[2:]), old.dtype)
+        shape = len(old), length, *old.shape[2:]
+        if spill is None or not math.prod(shape):
+            new = np.empty(shape, old.dtype)
+        else:
+            with tempfile.TemporaryFile(
+                dir=spill
+            ) as file:  # The map outlives it, and its end frees the disk.
+                new = np.asarray(np.memmap(file, old.dtype, "w+", shape=shape))
         new[:, :done] = old[:, :done]
         return new
 

@@ -10,20 +10,28 @@ import jax
 import numpy as np
 
 from jaxmc.adapt.window import Window, concatenate
+from jaxmc.core.composite import Composite
+from jaxmc.core.host import in_this_context
 from jaxmc.core.kernel import Kernel
 from jaxmc.core.module import PyTree
-from jaxmc.core.state import State
-from jaxmc.inference.chunk import WINDOW, Draws, Orders, Output, capacity, chunk, watched_slice
+from jaxmc.core.state import Info, State
+from jaxmc.inference.chunk import WINDOW, Draws, Orders, Output, Program, capacity, watched_slice
 from jaxmc.inference.layout import Layout
+from jaxmc.inference.runner import Runner
+from jaxmc.storage.journal import Journal
 
 CHUNK_SECONDS = 0.3
 """A chunk of sampling is cut to about this long, for progress and Ctrl-C. Cuts do not change the draws."""
 
+CHUNKS_APART = 3
+"""Groups wait for each other after about this many such chunks. That is the most that Ctrl-C loses."""
+
 
 class Ensemble:
-    """The chains, in equal groups. Each group has its own thread and its own stream of noise.
+    """The chains, in equal groups, each with its own stream of noise. A lane is the groups of one thread.
 
     Attributes:
+        words: Each group's source of noise.
         num_steps: Steps that each chain has taken.
         num_evaluations: Evaluations of the log density, by all chains.
     """
@@ -34,14 +42,18 @@ class Ensemble:
         record: Callable[[PyTree], PyTree] | None,
         version: bytes,
         rng: np.random.Generator,
+        runner: Runner | None = None,
+        journal: Journal | None = None,
     ) -> None:
         self.layout, self.num_chains = layout, layout.num_chains
+        self.runner, self.journal = runner or Runner(), journal or Journal()
+        self.words = rng.integers(2**32, size=(layout.num_groups, 2), dtype=np.uint32)
         self.num_steps = self.num_evaluations = 0
-        self._static = record, version
-        self._members = np.arange(layout.num_chains).reshape(layout.num_groups, -1)
-        self._words = rng.integers(2**32, size=(layout.num_groups, 2), dtype=np.uint32)
-        self._pool = ThreadPoolExecutor(layout.num_groups)
-        self._groups: list[State] = []
+        self._program = Program(record, version, layout.one_by_one)
+        num_lanes = 1 if self.runner.num_groups else layout.num_groups
+        self._members = np.arange(layout.num_chains).reshape(num_lanes, -1)
+        self._pool = ThreadPoolExecutor(num_lanes)
+        self._lanes: list[State] = []
         self._step_seconds = CHUNK_SECONDS
         self._closed = False
 
@@ -53,90 +65,128 @@ class Ensemble:
     @property
     def states(self) -> State:
         """Every chain's state, on the host."""
-        return jax.tree.map(np.asarray, concatenate(self._groups, axis=0))
+        return _joined(self._lanes)
 
     @states.setter
     def states(self, states: State) -> None:
-        self._groups = [jax.tree.map(lambda leaf, own=own: leaf[own], states) for own in self._members]
+        self._lanes = [jax.tree.map(lambda leaf, own=own: leaf[own], states) for own in self._members]
 
     def compile_ahead(self, kernel: Kernel, like: State) -> Future[Any]:
         """Compile the chunk in the background, for states with the shapes of `like`."""
         self.states = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), like)
-        return self._submit(partial(self._call, kernel, 0, (0, 0, 1)))
+        return self._pool.submit(in_this_context(partial(self._call, kernel, 0, self._lanes[0], (0, 0, 1))))
 
     def explore(self, kernel: Kernel, num_draws: int, thin: int, offsets: np.ndarray, gain: float) -> Window:
         """Take warm-up steps. Each chain's log step size has an offset, which it adapts with `gain`."""
-        offsets = offsets.copy()
 
-        def work(group: int) -> Any:
-            pieces, own = [], self._members[group]
+        def work(lane: int) -> Any:
+            pieces, states, own = [], self._lanes[lane], offsets[self._members[lane]]
             for done in range(0, num_draws, WINDOW):
                 size = min(WINDOW, num_draws - done)
-                output = self._call(kernel, group, (done * thin, size, thin), offsets[own], gain)
-                offsets[own] = output.offsets
+                states, output = self._call(kernel, lane, states, (done * thin, size, thin), own, gain)
+                own = np.asarray(output.offsets)
                 pieces.append(_filled((output.draws.log_density, output.draws.info, output.watched), size))
-            return concatenate(pieces, axis=0)
+            return concatenate(pieces, axis=0), own, states
 
-        log_density, info, (points, gradients, memory) = concatenate(self._each_group(work), axis=1)
+        def live() -> Any:
+            seen, own, states = zip(*self._each_lane(work), strict=True)
+            return concatenate(seen, axis=1), np.concatenate(own, dtype=float), _joined(states)
+
+        like = self._lanes[0]
+        seen = 0, None if like.gradient is None else 0, like.memory if isinstance(kernel, Composite) else None
+        (log_density, info, (points, gradients, memory)), ends, self.states = self.journal.step(
+            self._request(kernel, num_draws, thin), ((0, Info(0, 0, 0, 0, 0), seen), 0, like), live
+        )
         self.num_steps += num_draws * thin
         self.num_evaluations += int(info.num_evaluations.sum())
-        watched = self._members[:, watched_slice(self._members.shape[1])].ravel()
-        return Window(points, gradients, log_density, info, offsets, watched, memory)
+        groups = self._members.reshape(self.layout.num_groups, -1)
+        watched = groups[:, watched_slice(groups.shape[1])].ravel()
+        return Window(points, gradients, log_density, info, ends, watched, memory)
 
-    def draw(self, kernel: Kernel, into: Draws, span: range, thin: int, report: Callable[[int], Any]) -> None:
-        """Fill `span` of arrays shaped (chain, draw, ...) with a fixed kernel's draws.
+    def draw(self, kernel: Kernel, into: Draws, span: range, thin: int) -> int:
+        """Fill the first part of `span`, in arrays shaped (chain, draw, ...), and return its length.
 
-        Groups do not wait for each other. `report` hears how many draws each chunk of the first one held.
+        That takes about a second. If it is interrupted, the ensemble is left as it was.
         """
-        most = capacity(self._groups[0])
+        most = capacity(self._lanes[0], self.layout.num_groups // len(self._lanes))
 
-        def work(group: int) -> None:
-            done, own = span.start, self._members[group]
-            while done < span.stop and not self._closed:
-                size = max(min(int(CHUNK_SECONDS / (self._step_seconds * thin)), most, span.stop - done), 1)
-                output = self._call(kernel, group, ((done - span.start) * thin, size, thin))
-                new = _filled(output.draws, size)
-                for store, leaf in zip(jax.tree.leaves(into), jax.tree.leaves(new), strict=True):
-                    store[own[0] : own[-1] + 1, done : done + size] = leaf.swapaxes(0, 1)
-                done += size
-                if group == 0:
-                    report(size)
+        def part(count: int) -> Draws:
+            return jax.tree.map(lambda leaf: leaf[:, span.start : span.start + count], into)
 
-        self._each_group(work)
-        self.num_steps += len(span) * thin
-        self.num_evaluations += int(into.info.num_evaluations[:, span.start : span.stop].sum())
+        def live() -> Any:
+            affordable = CHUNK_SECONDS / (self.runner.agree(self._step_seconds) * thin)
+            size, count = (
+                max(min(int(affordable), most), 1),
+                max(min(int(CHUNKS_APART * affordable), len(span)), 1),
+            )
+
+            def work(lane: int) -> State:
+                states, own = self._lanes[lane], self._members[lane]
+                for done in range(0, count, size):
+                    length = min(size, count - done)
+                    states, output = self._call(kernel, lane, states, (done * thin, length, thin))
+                    for store, leaf in zip(
+                        stores, jax.tree.leaves(_filled(output.draws, length)), strict=True
+                    ):
+                        store[own[0] : own[-1] + 1, done : done + length] = leaf.swapaxes(0, 1)
+                return states
+
+            stores = jax.tree.leaves(made := part(count))
+            return made, _joined(self._each_lane(work))
+
+        made, states = self.journal.step(self._request(kernel, 0, thin), (into, self._lanes[0]), live)
+        count = made.log_density.shape[1]
+        if not np.may_share_memory(made.log_density, into.log_density):
+            jax.tree.map(np.copyto, part(count), made)
+        self.states, self.num_steps = states, self.num_steps + count * thin
+        self.num_evaluations += int(made.info.num_evaluations.sum())
+        return count
+
+    def _request(self, kernel: Kernel, num_draws: int, thin: int) -> np.ndarray:
+        """Numbers that tell one chunk's orders from another's. Only a checkpoint needs them."""
+        if type(self.journal) is Journal:
+            return np.zeros(0)
+        settings = [
+            np.abs(np.asarray(leaf, float)).sum() for leaf in jax.tree.leaves(kernel.replace(args=()))
+        ]
+        return np.hstack(
+            [self.num_steps, num_draws, thin, settings, *(lane.log_density for lane in self._lanes)]
+        )
 
     def _call(
-        self, kernel: Kernel, group: int, counts: tuple[int, int, int], offsets: Any = 0.0, gain: float = 0.0
-    ) -> Output:
+        self,
+        kernel: Kernel,
+        lane: int,
+        states: State,
+        counts: tuple[int, int, int],
+        offsets: Any = 0.0,
+        gain: float = 0.0,
+    ) -> tuple[State, Output]:
         """Run one chunk. `counts` are the steps ahead of `num_steps`, the draws, and the steps for each."""
+        if self._closed:
+            raise InterruptedError
         ahead, num_draws, thin = counts
         orders = Orders(
-            self._words[group],
+            self.words.reshape(len(self._members), -1, 2)[lane],
             np.array([self.num_steps + ahead, num_draws, thin]).astype(np.int32),
             np.full(self._members.shape[1], offsets, np.float32),
             np.float32(gain),
         )
         began = time.perf_counter()
-        self._groups[group], output = chunk(kernel, self._groups[group], orders, *self._static)
-        output.offsets.block_until_ready()
+        states, output = self.runner(kernel, states, orders, self._program)
+        jax.block_until_ready(output.offsets)
         self._step_seconds = (time.perf_counter() - began) / max(num_draws * thin, 1)
-        return output
+        return states, output
 
-    def _each_group(self, work: Callable[[int], Any]) -> list[Any]:
-        others = [self._submit(partial(work, group)) for group in range(1, len(self._groups))]
+    def _each_lane(self, work: Callable[[int], Any]) -> list[Any]:
+        others = [
+            self._pool.submit(in_this_context(partial(work, lane))) for lane in range(1, len(self._lanes))
+        ]
         return [work(0), *(future.result() for future in others)]
 
-    def _submit(self, work: Callable[[], Any]) -> Future[Any]:
-        # These contexts belong to a thread, so the caller's are set again in the worker.
-        x64, device = jax.enable_x64.value, jax.default_device.value
-        precision = jax.default_matmul_precision.value
 
-        def in_context() -> Any:
-            with jax.enable_x64(x64), jax.default_device(device), jax.default_matmul_precision(precision):
-                return work()
-
-        return self._pool.submit(in_context)
+def _joined(lanes: Any) -> State:
+    return jax.tree.map(np.asarray, concatenate(lanes, axis=0))
 
 
 def _filled(tree: PyTree, size: int) -> PyTree:

@@ -2,10 +2,10 @@
 
 from typing import NamedTuple
 
-import jax
 import numpy as np
 
-from jaxmc.core.host import num_cores
+from jaxmc.core.host import num_cores, on_cpu
+from jaxmc.core.tracing import Trial
 
 NUM_STARTS = 32
 """The most distinct starts. More chains than this share them, which is what nested R-hat needs."""
@@ -31,39 +31,50 @@ class Layout(NamedTuple):
         num_chains: All the chains.
         num_groups: Equal groups of them, one for each thread.
         superchains: For each chain, the start that it takes. Neighbours share one.
+        one_by_one: Whether a group moves its chains in a loop.
     """
 
     size: int
     num_chains: int
     num_groups: int
     superchains: np.ndarray
+    one_by_one: bool = False
 
 
 def choose_layout(
-    size: int, largest_array: int, num_chains: int | None, target_ess: float | None, ensemble: bool = False
+    size: int,
+    work: Trial,
+    num_chains: int | None,
+    target_ess: float | None,
+    ensemble: bool = False,
+    num_groups: int | None = None,
 ) -> Layout:
-    """Lay out chains on the default device, given the sizes of a position and of the work on one.
+    """Lay out chains, given the size of a position and the `work` on one.
+
+    `num_groups` is that of the devices.
 
     The chains of an `ensemble` kernel move by each other, so each group needs enough of them, all distinct.
     """
+    if num_groups and num_chains and num_chains % num_groups:
+        raise ValueError(f"num_chains must be a multiple of the {num_groups} devices, but is {num_chains}.")
     if ensemble:
-        num_chains = num_chains or 2 * max(4 * size, 16)
-        return Layout(
-            size,
-            num_chains,
-            2 if num_chains % 4 == 0 and num_chains >= 8 * size + 8 else 1,
-            np.arange(num_chains),
-        )
-    device = jax.default_device.value or jax.default_backend()
-    on_cpu = getattr(device, "platform", device) == "cpu"
+        num_chains = num_chains or (num_groups or 2) * max(4 * size, 16)
+        halved = num_chains % 4 == 0 and num_chains >= 8 * size + 8
+        return Layout(size, num_chains, num_groups or 1 + halved, np.arange(num_chains))
     if num_chains is None:
-        most = (32 if (target_ess or 0) >= LONG_RUN else 16) if on_cpu else MOST_CHAINS
-        room = np.divide(CPU_ROOM if on_cpu else ACCELERATOR_ROOM, (size, largest_array)).min()
+        most = (32 if (target_ess or 0) >= LONG_RUN else 16) if on_cpu() else MOST_CHAINS
+        room = np.divide(CPU_ROOM if on_cpu() else ACCELERATOR_ROOM, (size, work.largest_array)).min()
         num_chains = 2 ** int(np.log2(np.clip(room, LEAST_GROUP, most)))
-    most_groups = min(num_cores(), max(num_chains // LEAST_GROUP, 2)) if on_cpu else 1
-    num_starts = _largest_divisor(num_chains, NUM_STARTS)
+        num_chains = (
+            num_chains if num_groups is None else num_groups * max(num_chains // num_groups, LEAST_GROUP)
+        )
+    most_groups = min(num_cores(), max(num_chains // LEAST_GROUP, 2)) if on_cpu() else 1
+    num_groups, num_starts = (
+        num_groups or _largest_divisor(num_chains, most_groups),
+        _largest_divisor(num_chains, NUM_STARTS),
+    )
     superchains = np.arange(num_chains) // (num_chains // num_starts if num_starts >= LEAST_GROUP else 1)
-    return Layout(size, num_chains, _largest_divisor(num_chains, most_groups), superchains)
+    return Layout(size, num_chains, num_groups, superchains, work.one_by_one(num_chains))
 
 
 def _largest_divisor(number: int, most: int) -> int:

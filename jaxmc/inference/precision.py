@@ -15,8 +15,8 @@ RESOLUTION = 0.01
 LOST_SHARE = 0.002
 """The share of moves that may end where a constrained value has rounded onto its bound."""
 
-_constrain = jax.jit(jax.vmap(Kernel.constrain, (None, 0)))
-_unconstrain = jax.jit(jax.vmap(Kernel.unconstrain, (None, 0)))
+_constrain = jax.jit(lambda kernel, free: jax.lax.map(kernel.constrain, free))
+_unconstrain = jax.jit(lambda kernel, positions: jax.lax.map(kernel.unconstrain, positions))
 
 
 def log_density_is_coarse(log_density: np.ndarray) -> bool:

@@ -21,6 +21,9 @@ class Progress:
     def sampling(self, done: int, total: int) -> None:
         self._show("sampling", " draws", done, total)
 
+    def fitting(self, total: int) -> None:
+        self._show("fitting", " data sets", 0, total)
+
     def advance(self, amount: int) -> None:
         if self._bar is not None:
             self._bar.update(amount)

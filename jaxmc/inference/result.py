@@ -1,18 +1,26 @@
 """What `sample` returns."""
 
+import os
+import warnings
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 
 from jaxmc.core.estimate import Estimate
 from jaxmc.core.kernel import Kernel
 from jaxmc.core.module import PyTree
 from jaxmc.core.state import Info, State
+from jaxmc.diagnostics.estimators import SamplingWarning
 from jaxmc.gradients.sensitivity import posterior_sensitivity
+from jaxmc.inference import extension
 from jaxmc.inference.summary import Summary
 from jaxmc.inference.verdict import Problem
+from jaxmc.storage import archive
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -30,6 +38,9 @@ class Result:
         thin: Steps for each draw.
         num_warmup: Steps that each chain took before the first one kept.
         num_evaluations: Evaluations of the log density in the moves of all chains, warm-up included.
+        notes: What `sample` changed by itself to get this result, and why.
+        record: What `sample` was given.
+        words: The source of each group of chains' noise, for `extend`.
         annotations: What a model from another library knows besides, such as coordinates and observed data.
     """
 
@@ -43,6 +54,9 @@ class Result:
     thin: int
     num_warmup: int
     num_evaluations: int
+    notes: list[str]
+    record: Callable[[PyTree], PyTree] | None
+    words: np.ndarray
     annotations: dict[str, Any] = field(default_factory=dict)
 
     @property
@@ -52,7 +66,7 @@ class Result:
 
     def summary(self, *, max_rows: int | None = 100, show: bool = True) -> Summary:
         """Print a table of estimates and diagnostics, unless `show` is false, and return its columns."""
-        footer = "\n".join([self._headline(), *(f"- {problem}" for problem in self.problems)])
+        footer = "\n".join([self._headline(), *(f"- {line}" for line in [*self.problems, *self.notes])])
         summary = Summary(self.draws, self.log_density.shape[1], footer, max_rows)
         if show:
             print(summary)
@@ -71,7 +85,58 @@ class Result:
             at: For such a function, the settings that the draws were made with.
             of: Take the means of `of(position)`, in place of the position's.
         """
-        return posterior_sensitivity(self.kernel, self.draws, self.state.position, to, at, of)
+        if self.record is not None:
+            raise ValueError(
+                "Sensitivities need whole positions. Sample without record=, and pass that as of=."
+            )
+        with self.precision():
+            return posterior_sensitivity(self.kernel, self.draws, to, at, of)
+
+    def extend(
+        self,
+        num_draws: int | None = None,
+        *,
+        target_ess: float | None = None,
+        max_seconds: float | None = None,
+        spill: str | os.PathLike[str] | None = None,
+        progress: bool = True,
+    ) -> "Result":
+        """A longer result, checked afresh: with `num_draws` more of each chain, or `target_ess` in all.
+
+        The new draws are those that a longer run of the same kernel would have made.
+        """
+        return extension.extend(self, num_draws, target_ess, max_seconds, spill, progress).announced()
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write all but the functions and `args` to a .npz archive, for `jaxmc.load`."""
+        archive.save(Path(path), self._stored(slice(None)))
+
+    def without_draws(self) -> PyTree:
+        """What `save` writes, with no draws in it."""
+        return self._stored(slice(0))
+
+    def precision(self) -> AbstractContextManager[None]:
+        """A context in which JAX computes as it did for these draws, which may have needed float64."""
+        return jax.enable_x64(jax.enable_x64.value or self.log_density.dtype == np.float64)
+
+    def announced(self) -> "Result":
+        """This result, once its problems have been raised as warnings."""
+        for problem in self.problems:
+            warnings.warn(problem, SamplingWarning, stacklevel=3)
+        for note in self.notes:
+            if isinstance(note, Problem):
+                warnings.warn(note, UserWarning, stacklevel=3)
+        return self
+
+    def _stored(self, kept: slice) -> PyTree:
+        rest = vars(self) | {
+            "kernel": self.kernel.replace(args=()),
+            "problems": [[problem.kind, problem] for problem in self.problems],
+            "annotations": {name: each for name, each in self.annotations.items() if not callable(each)},
+        }
+        return jax.tree.map(
+            lambda leaf: leaf[:, kept], tuple(map(rest.pop, ("draws", "log_density", "info")))
+        ), rest
 
     def __repr__(self) -> str:
         return f"<Result: {self._headline()}>"

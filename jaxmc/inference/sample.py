@@ -1,8 +1,10 @@
 """`sample`: the one call from a log density to checked draws."""
 
-import warnings
+import os
+import time
 from collections.abc import Callable, Mapping
-from contextlib import closing, nullcontext, suppress
+from contextlib import closing, suppress
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -13,17 +15,16 @@ from jaxmc.core.host import serial_blas
 from jaxmc.core.kernel import Kernel
 from jaxmc.core.module import PyTree
 from jaxmc.core.target import NotDifferentiableError, Target
-from jaxmc.diagnostics.estimators import SamplingWarning
-from jaxmc.inference.fit import Request, fit
+from jaxmc.inference.devices import runner_for
+from jaxmc.inference.fit import fit
 from jaxmc.inference.progress import Progress
+from jaxmc.inference.request import Request, Session, folder, length, positive
 from jaxmc.inference.result import Result
 from jaxmc.kernels.categorical import Categorical
 from jaxmc.kernels.gibbs import Gibbs
 from jaxmc.kernels.hmc import HMC
 from jaxmc.kernels.random_walk import RandomWalk
-
-DEFAULT_ESS = 1000
-"""Gives each mean to about 3% of its standard deviation."""
+from jaxmc.storage.journal import Checkpoint, Journal
 
 
 def sample(
@@ -42,6 +43,10 @@ def sample(
     thin: int | None = None,
     record: Callable[[PyTree], PyTree] | None = None,
     progress: bool = True,
+    checkpoint: str | os.PathLike[str] | None = None,
+    max_seconds: float | None = None,
+    spill: str | os.PathLike[str] | None = None,
+    devices: Any = None,
 ) -> Result:
     """Draw from a distribution: disperse the starts, warm up, tune, sample until there is enough, and check.
 
@@ -54,7 +59,7 @@ def sample(
         discrete: For each discrete entry of a dictionary `init`: its number of categories, its possible
             values, or a block for `Gibbs`. If all of `init` is discrete, one such value.
         kernel: The move to tune and use. It is aimed at `log_density`, and keeps its own args and constraints
-            unless these are given. By default HMC, or a random walk if `log_density` has no derivative.
+            unless these are given. By default HMC, and then whatever its failure calls for.
         target_ess: Sample until every quantity's bulk and tail ESS reach this, and R-hat passes.
             By default 1,000, unless `num_draws` is given.
         num_chains: By default 8 to 32 on a CPU, and up to 2,048 on an accelerator.
@@ -63,15 +68,59 @@ def sample(
         thin: Steps for each draw. By default 1, or more for a slow kernel that runs to `target_ess`.
         record: Keep, and check, `record(position)` in place of the position.
         progress: Show a progress bar.
+        checkpoint: A file to record the run in. The same call resumes from it, to the same draws.
+        max_seconds: Stop after about this long, with the draws so far.
+        spill: A folder on whose disk to keep the draws, if memory cannot hold them.
+        devices: Spread the chains over these, such as `jax.devices()`. They may be on several hosts.
 
-    Each of `result.problems` is also raised as a `SamplingWarning`.
+    Each of `result.problems` is also raised as a `SamplingWarning`. Ctrl-C returns the draws so far.
     """
+    budget = time.monotonic(), positive("max_seconds", max_seconds)
+    request = make_request(
+        log_density,
+        init,
+        key,
+        args,
+        constraints,
+        discrete,
+        kernel,
+        target_ess,
+        num_chains,
+        num_draws,
+        num_warmup,
+        thin,
+        record,
+    )
+    runner, spill = runner_for(devices, request.kernel.args), folder(spill)
+    journal = Journal() if checkpoint is None else Checkpoint(Path(checkpoint))
+    with closing(journal), closing(Progress(progress)) as bar, serial_blas():
+        for name, value in request.identity().items() if checkpoint is not None else ():
+            journal.confirm(name, value)
+        result = carry_out(request, discrete, Session(bar, runner, journal, spill, *budget))
+    return result.announced()
+
+
+def make_request(
+    log_density: Callable[..., Any],
+    init: PyTree,
+    key: jax.Array,
+    args: tuple[Any, ...],
+    constraints: PyTree = None,
+    discrete: Any = None,
+    kernel: Kernel | None = None,
+    target_ess: float | None = None,
+    num_chains: int | None = None,
+    num_draws: int | None = None,
+    num_warmup: int | None = None,
+    thin: int | None = None,
+    record: Callable[[PyTree], PyTree] | None = None,
+) -> Request:
+    """Check the arguments of `sample` that decide its draws."""
     if arguments.is_traced((init, key, args)):
         raise TypeError(
-            "sample steers its chains from Python, so it cannot be traced. Use run under jit and vmap."
+            "sample steers its chains from Python, so it cannot be traced. Use run under jit and vmap, "
+            "sample_each for many data sets, and expectation for derivatives."
         )
-    if target_ess is None and num_draws is None:
-        target_ess = DEFAULT_ESS
     if record is not None:
         arguments.function("record", record)
     if kernel is not None and discrete is not None:
@@ -79,28 +128,29 @@ def sample(
             "Pass discrete= or kernel=, not both. To choose the moves of a mixed model, use jaxmc.Gibbs."
         )
     target = Target(log_density, args=args, constraints=constraints)
-    request = Request(
+    return Request(
         _chosen(HMC, target, init, discrete) if kernel is None else _aimed(kernel, target),
         init,
         np.asarray(arguments.key_words(key)),
-        None
-        if target_ess is None
-        else float(arguments.real_array("target_ess", target_ess, 0, positive=True)),
+        *length(target_ess, num_draws),
         None if num_chains is None else arguments.count("num_chains", num_chains),
-        None if num_draws is None else arguments.count("num_draws", num_draws),
         None if num_warmup is None else arguments.count("num_warmup", num_warmup, least=0),
         None if thin is None else arguments.count("thin", thin),
         record,
+        kernel is None,
     )
+
+
+def carry_out(request: Request, discrete: Any, session: Session) -> Result:
+    """`fit`, by a random walk if the default kernel finds no derivative."""
     # Tuning meets overflow and 0 / 0 on hard targets. It checks its results, so NumPy's warnings are noise.
-    with closing(Progress(progress)) as bar, serial_blas(), np.errstate(all="ignore"):
-        result = None
-        with suppress(NotDifferentiableError) if kernel is None else nullcontext():
-            result = fit(request, bar)
-        result = result or fit(request._replace(kernel=_chosen(RandomWalk, target, init, discrete)), bar)
-    for problem in result.problems:
-        warnings.warn(problem, SamplingWarning, stacklevel=2)
-    return result
+    with np.errstate(all="ignore"):
+        with suppress(*[NotDifferentiableError] * request.automatic):
+            return fit(request, session)
+        walk = _chosen(RandomWalk, request.kernel, request.init, discrete)
+        return fit(
+            request.noting("log_density has no derivative, so a random walk was used.", kernel=walk), session
+        )
 
 
 def _chosen(continuous: type[Kernel], target: Target, init: PyTree, discrete: Any) -> Kernel:

@@ -165,8 +165,9 @@ def _temper(
 ) -> tuple[Particles, bool]:
     one, count = jax.tree.map(lambda leaf: leaf[0], free), len(jax.tree.leaves(free)[0])
     tuner = Tuner(with_tunable_metric(kernel.aimed(Target(unaimed)), one))
-    version, _, largest = trial(at_temperature(tuner.kernel, path, 0.5), one, None)
-    layout = choose_layout(sum(leaf.size for leaf in jax.tree.leaves(one)), largest, count, None)
+    work = trial(at_temperature(tuner.kernel, path, 0.5), one, None)
+    version = work.version
+    layout = choose_layout(sum(leaf.size for leaf in jax.tree.leaves(one)), work, count, None)
     powers, log_weights, unmixed = [0.0], np.zeros(ISLANDS), 0
     everyone, still = np.ones(count, bool), np.zeros(count)
 

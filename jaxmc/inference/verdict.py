@@ -3,8 +3,10 @@
 from collections.abc import Iterator
 from typing import NamedTuple, Self
 
+import jax
 import numpy as np
 
+from jaxmc.adapt.window import flatten_chains
 from jaxmc.core.kernel import Kernel
 from jaxmc.core.state import State
 from jaxmc.diagnostics.names import Names
@@ -13,6 +15,7 @@ from jaxmc.inference.chunk import Draws
 from jaxmc.inference.mixing import Mixing, tabulate
 from jaxmc.inference.precision import log_density_is_coarse, rounds_onto_bounds
 from jaxmc.kernels.hmc import HMC
+from jaxmc.kernels.microcanonical import Microcanonical
 from jaxmc.kernels.nuts import NUTS
 from jaxmc.kernels.tempering import ParallelTempering
 
@@ -24,6 +27,9 @@ FUNNEL_EBFMI, FUNNEL_DIVERGENCE_LIMIT = 0.6, 0.0002
 
 EBFMI_LIMIT = 0.3
 """The limit that Stan and ArviZ use."""
+
+RUNAWAY = 1e12
+"""Chains that fail to mix this far out are on an improper direction."""
 
 LEAST_ROUND_TRIPS = 30
 """Fewer fresh arrivals from the hottest rung could miss a peak that holds a tenth of the mass."""
@@ -42,6 +48,12 @@ class Problem(str):
         return problem
 
 
+UNCHECKED = Problem(
+    "The run was interrupted, so these draws have not been checked. result.extend(target_ess=...) goes on.",
+    "interrupted",
+)
+
+
 class Evidence(NamedTuple):
     """Draws, with what was measured of them.
 
@@ -51,6 +63,7 @@ class Evidence(NamedTuple):
         thin: Steps for each draw.
         least_ess: The ESS that they must reach.
         mixing: None if they are too few to measure.
+        cut_short: Whether the time budget ended the run.
     """
 
     kernel: Kernel
@@ -58,6 +71,7 @@ class Evidence(NamedTuple):
     thin: int
     least_ess: float
     mixing: Mixing | None = None
+    cut_short: bool = False
 
     def steps_too_large(self) -> bool:
         """Whether the integrator's failures could have biased the draws."""
@@ -74,6 +88,19 @@ class Evidence(NamedTuple):
 
     def problems(self, states: State) -> Iterator[Problem]:
         """Everything that is wrong, given the chains' last `states` too."""
+        found = list(self._symptoms(states))
+        far = np.flatnonzero(np.abs(flatten_chains(states.free).astype(float)).max(0) > RUNAWAY)
+        if far.size and any(problem.kind in ("rhat", "constant") for problem in found):
+            yield Problem(
+                f"{Names.of_chains(states.free).listed(far)} ran off beyond {RUNAWAY:g}. The posterior is "
+                "probably improper there: give it a proper prior.",
+                "improper",
+            )
+        yield from found
+
+    def _symptoms(self, states: State) -> Iterator[Problem]:
+        if self.cut_short:
+            yield Problem("max_seconds ran out first. Raise it, or go on with result.extend.", "time")
         yield from self._kernel_problems(states)
         yield from self._geometry_problems()
         yield from self._stuck_problems()
@@ -96,14 +123,9 @@ class Evidence(NamedTuple):
             yield from _mixing_problems(Names(self.draws.values), self.mixing, self.least_ess)
 
     def _ebfmi(self) -> float:
-        """Against the variance over all chains, which short chains do not understate.
-
-        NaN with no momentum.
-        """
-        energy = self.draws.info.energy
-        if type(self.kernel) not in (HMC, NUTS) or energy.shape[1] < MIN_DRAWS:
-            return np.nan
-        return float(np.mean(np.diff(energy) ** 2, dtype=float) / energy.var(dtype=float))
+        """NaN with no momentum."""
+        has_momentum = isinstance(self.kernel, HMC | NUTS) and not isinstance(self.kernel, Microcanonical)
+        return pooled_ebfmi(self.draws.info.energy) if has_momentum else np.nan
 
     def _kernel_problems(self, states: State) -> Iterator[Problem]:
         if not self.kernel.exact:
@@ -127,14 +149,14 @@ class Evidence(NamedTuple):
         if self.steps_too_large():
             yield Problem(
                 f"{info.diverging.sum():,} of {info.diverging.size:,} draws followed a divergence"
-                f"{_where(self.draws)}. The curvature there is too sharp for the step size, so tails may be "
-                f"wrong. {_REPARAMETERISE} Declare any bounds with constraints=.",
+                f"{_where(self.draws, info.diverging)}. The curvature there is too sharp for the step "
+                f"size, so tails may be wrong. {_REPARAMETERISE} Declare any bounds with constraints=.",
                 "divergences",
             )
         if (value := self._ebfmi()) < EBFMI_LIMIT:
             yield Problem(
-                f"E-BFMI is {value:.2f}: new momenta change the energy too little to reach the tails. "
-                + _REPARAMETERISE,
+                f"E-BFMI is {value:.2f}: new momenta change the energy too little to reach the tails"
+                f"{_following(self.draws, self.draws.info.energy)}. " + _REPARAMETERISE,
                 "ebfmi",
             )
 
@@ -144,17 +166,40 @@ class Evidence(NamedTuple):
             yield Problem(
                 f"{stuck.size} of {len(moves)} chains hardly moved: chain {stuck[0]} moved {moves[stuck[0]]} "
                 f"times, and most moved {np.median(moves):.0f}. They are somewhere much narrower than the "
-                "rest. Reparameterise, or look for a second peak there.",
+                f"rest{_where(self.draws, np.isin(np.arange(len(moves)), stuck)[:, None])}. "
+                "Reparameterise, or look for a second peak there.",
                 "stuck",
             )
 
 
+def pooled_ebfmi(energy: np.ndarray) -> float:
+    """From energies shaped (chain, draw), against their variance over all chains."""
+    if energy.shape[1] < MIN_DRAWS:
+        return np.nan
+    return float(np.mean(np.diff(energy) ** 2, dtype=float) / energy.var(dtype=float))
+
+
+def broken_gradients(kernel: Kernel, states: State) -> Problem | None:
+    """A note on the coordinates whose gradient is NaN where the density is not. Kernels take it as 0."""
+    if states.gradient is None or flatten_chains(states.gradient).all():
+        return None
+    broken = np.flatnonzero(np.isnan(flatten_chains(jax.device_get(_gradients(kernel, states.free)))).any(0))
+    if not broken.size:
+        return None
+    return Problem(
+        f"The gradient in {Names.of_chains(states.free).listed(broken)} is NaN at "
+        "some draws, probably from the unused branch of a jnp.where. The draws are exact, but would come "
+        "faster without it.",
+        "gradient",
+    )
+
+
+_gradients = jax.jit(lambda kernel, free: jax.lax.map(jax.grad(kernel.free_log_density), free))
+
+
 def _mixing_problems(names: Names, mixing: Mixing, least_ess: float) -> Iterator[Problem]:
     def listed(mask: np.ndarray, badness: np.ndarray) -> str:
-        worst = np.flatnonzero(mask)[np.argsort(-badness[mask], kind="stable")]
-        return ", ".join(names[i] for i in worst[:3]) + (
-            f" and {len(worst) - 3} more" if len(worst) > 3 else ""
-        )
+        return names.listed(np.flatnonzero(mask)[np.argsort(-badness[mask], kind="stable")])
 
     ess, rhat, shortfall = mixing
     if (broken := np.isnan(ess)).any():
@@ -182,15 +227,22 @@ def _mixing_problems(names: Names, mixing: Mixing, least_ess: float) -> Iterator
         )
 
 
-def _where(draws: Draws) -> str:
-    """Name the quantity that best tells the divergent draws from the others."""
-    diverging = draws.info.diverging.ravel()
+def _following(draws: Draws, energy: np.ndarray) -> str:
+    """Name the quantity that moves most with the energy."""
+    centred = (energy - energy.mean(dtype=float)).ravel()
+    ties = np.nan_to_num(tabulate(draws.values, [lambda block: block.flat @ centred / block.sd()])[0])
+    return f" of {Names(draws.values)[int(np.argmax(np.abs(ties)))]}"
+
+
+def _where(draws: Draws, marked: np.ndarray) -> str:
+    """Name the quantity that best tells the `marked` draws from the others."""
+    chosen = np.broadcast_to(marked, draws.log_density.shape).ravel()
 
     def shift(block: Series) -> np.ndarray:
-        return (block.flat[:, diverging].mean(1) - block.mean()) / block.sd()
+        return (block.flat[:, chosen].mean(1) - block.mean()) / block.sd()
 
     shifts = np.nan_to_num(tabulate(draws.values, [shift])[0])
     worst = int(np.argmax(np.abs(shifts)))
-    if abs(shifts[worst]) < max(0.5, 4 / np.sqrt(diverging.sum())):
+    if abs(shifts[worst]) < max(0.5, 4 / np.sqrt(chosen.sum())):
         return ""
     return f", mostly where {Names(draws.values)[worst]} is {'large' if shifts[worst] > 0 else 'small'}"

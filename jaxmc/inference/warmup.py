@@ -1,7 +1,7 @@
 """Warm-up: bring the chains to where the mass is, then tune until the tuning has settled."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import jax
 import numpy as np
@@ -32,6 +32,9 @@ CROSSINGS = 8
 COSTLY, SHARE = 12, 0.09
 """Where a move takes more evaluations than this, tuning repays spanning this share of the run to come."""
 
+REVIEW = 12
+"""Most targets settle in fewer rounds than this, so one that has not is looked at for a cause."""
+
 HISTORY_NUMBERS = 2**23
 """About how many coordinates of past draws are held for tuning."""
 
@@ -45,6 +48,7 @@ class Warmup:
         num_steps: The exact number of steps to take, or None to stop when settled.
         rng: Chooses the chains that stragglers restart from.
         report: Hears the number of steps in each round.
+        out_of_time: Says when to stop early.
     """
 
     def __init__(
@@ -54,10 +58,11 @@ class Warmup:
         num_steps: int | None,
         rng: np.random.Generator,
         report: Callable[[int], object],
+        out_of_time: Callable[[], bool],
     ) -> None:
         self.ensemble, self.tuner = ensemble, tuner
         self._budget = math.inf if num_steps is None else num_steps
-        self._rng, self._report = rng, report
+        self._rng, self._report, self._out_of_time = rng, report, out_of_time
 
     def approach(self) -> None:
         """Climb, each chain with its own step size, until none is still rising or trails the best."""
@@ -92,12 +97,15 @@ class Warmup:
                 break
         tuner.arrive()
 
-    def settle(self, target_ess: float) -> None:
-        """Tune with one exact kernel for all chains."""
+    def settle(self, target_ess: float, outdone: Callable[[Sequence[Window], bool], bool]) -> bool:
+        """Tune with one exact kernel for all chains. Say whether that kernel is still wanted.
+
+        `outdone(windows, slow)` is asked at the end, and at intervals if tuning is slow to settle.
+        """
         ensemble, tuner = self.ensemble, self.tuner
         history: list[Window] = []
         stuck, settled, rounds, age = np.zeros(ensemble.num_chains, bool), False, 0, 0
-        longest = HISTORY_NUMBERS // (8 * ensemble.num_chains * ensemble.layout.size)
+        asked, longest = 0, HISTORY_NUMBERS // (8 * ensemble.num_chains * ensemble.layout.size)
         while self._budget < math.inf or (not settled and rounds < MAX_ROUNDS):
             # Rounds lengthen once it is clear that the target is slow, so that refitting stays cheap.
             length = max(min(max(8 * (1 + rounds // 16), age // 16), longest), 8)
@@ -123,20 +131,38 @@ class Warmup:
             costly = bool(window.info.num_evaluations.mean() > COSTLY * tuner.thin)
             crossings = max(CROSSINGS, costly * SHARE * target_ess / ensemble.num_chains)
             settled = calm and rare and not rising and age >= crossings * tuner.autocorrelation_time
+            if not settled and not rising and rounds - asked >= REVIEW and age >= 4 * REVIEW:
+                asked = rounds
+                if outdone(history[len(history) // 3 :], True):
+                    return False
         tuner.freeze()
+        return not (history and outdone(history[len(history) // 3 :], False))
 
     def _explore(self, num_draws: int, budget: float, offsets: np.ndarray, gain: float) -> Window | None:
         """One round, longer if chains are few. None once `budget` steps have been taken."""
         num_draws = max(num_draws, num_draws * 16 // self.ensemble.num_chains)
         left = int(min(budget - self.ensemble.num_steps, 2**30))
-        if left < 1:
+        if left < 1 or self._out_of_time():
             return None
         # The last round takes what is left, so that it is never too short to learn from.
         thin = min(self.tuner.thin, left)
         num_draws = num_draws if left >= 2 * num_draws * thin else left // thin
         window = self.ensemble.explore(self.tuner.kernel, num_draws, thin, offsets, gain)
         self._report(num_draws * thin)
-        return window
+        return self._without_broken(window)
+
+    def _without_broken(self, window: Window) -> Window:
+        """Restart any chain that has gone NaN, and show tuning the chain that it now continues."""
+        broken = ~np.isfinite(window.log_density).all(0)
+        if not broken.any() or broken.all():
+            return window
+        source, watched = self._restart(broken, ~broken), window.watched
+        seen = np.where(broken[watched], np.argmin(broken[watched]), np.arange(len(watched)))
+        points, gradients, memory = jax.tree.map(
+            lambda x: x[:, seen], (window.points, window.gradients, window.memory)
+        )
+        log_density, info = jax.tree.map(lambda x: x[:, source], (window.log_density, window.info))
+        return Window(points, gradients, log_density, info, window.offsets[source], watched, memory)
 
     def _restart(self, chains: np.ndarray, donors: np.ndarray) -> np.ndarray:
         """Move `chains` onto random `donors`. Return the chain that each one now continues."""

@@ -100,7 +100,7 @@ class Sequential(Composite):
         return state, merged(total, report.info._replace(num_evaluations=count))
 
 
-class Ordered(Sequential):
+class InTurn(Sequential):
     """Every part moves once in a step.
 
     Attributes:
@@ -150,7 +150,7 @@ class _Listed(Sequential):
         return self.replace(kernels=parts)
 
 
-class Cycle(_Listed, Ordered):
+class Cycle(_Listed, InTurn):
     """Move by each of `kernels` in turn, in a "fixed" or a "random" `order`.
 
     All are aimed at `log_density`.

@@ -12,7 +12,7 @@ from jaxmc.core.kernel import Kernel
 from jaxmc.core.module import Module, PyTree, Scalar, static
 from jaxmc.core.state import Info, State
 from jaxmc.core.target import Target
-from jaxmc.kernels.compositions import Ordered
+from jaxmc.kernels.compositions import InTurn
 
 
 class Blocks(Module):
@@ -25,7 +25,7 @@ class Blocks(Module):
         return self.kernels[self.names.index(name)]
 
 
-class Gibbs(Ordered):
+class Gibbs(InTurn):
     """Update each block of a dictionary position in turn, given the rest.
 
     Attributes:

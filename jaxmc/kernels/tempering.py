@@ -26,6 +26,9 @@ WIDTH, BOUNDED_WIDTH = 100.0, 5.0
 Constrained values are logs.
 """
 
+FITTED = 5.0
+"""About how far Gaussians that were fitted to the peaks are from them, as a ratio of widths."""
+
 RUNGS = 12, 96
 """The fewest and the most that `sample` chooses."""
 
@@ -67,6 +70,8 @@ class ParallelTempering(Composite):
             0.
         centre, width: The Gaussian's mean and standard deviation: numbers, or flat vectors. It should cover
             every peak. By default the width is 100, and `sample` makes it 5 for constrained parameters.
+            Matrices give an equal mixture of Gaussians, one for each row.
+        from_prior: If false, a `Posterior` starts at the Gaussian too.
     """
 
     kernel: Any = HMC
@@ -75,13 +80,14 @@ class ParallelTempering(Composite):
     inverse_temperatures: Any = None
     centre: Any = 0.0
     width: Any = None
+    from_prior: bool = static(default=True)
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._set(centre=arguments.real_array("centre", self.centre, min(np.ndim(self.centre), 1)))
+        self._set(centre=arguments.real_array("centre", self.centre, min(np.ndim(self.centre), 2)))
         if self.width is not None:
             self._set(
-                width=arguments.real_array("width", self.width, min(np.ndim(self.width), 1), positive=True)
+                width=arguments.real_array("width", self.width, min(np.ndim(self.width), 2), positive=True)
             )
         if self.num_temperatures is not None:
             arguments.count("num_temperatures", self.num_temperatures, least=2)
@@ -108,8 +114,9 @@ class ParallelTempering(Composite):
         """With the defaults that suit a position of these shapes in free coordinates."""
         sizes = [leaf.size for leaf in jax.tree.leaves(free)]
         # Narrowing a Gaussian by a factor w costs sqrt(2 d / pi) log(w) rejections, and each wants two rungs.
+        narrowing = FITTED if np.ndim(self.centre) == 2 else WIDTH
         count = self.num_temperatures or int(
-            np.clip(2 * np.sqrt(2 * sum(sizes) / np.pi) * np.log(WIDTH), *RUNGS)
+            np.clip(2 * np.sqrt(2 * sum(sizes) / np.pi) * np.log(narrowing), *RUNGS)
         )
         widths = np.repeat(
             [WIDTH if each is None else BOUNDED_WIDTH for each in self.constraint_list(free)], sizes
@@ -175,11 +182,12 @@ class ParallelTempering(Composite):
         rungs = jax.vmap(lambda part, *rest: part.draw(*rest), (0, 0, axis), Noise(axis, 0))(
             self._stacked(), keys[1:], state.memory.reports.state
         )
-        numbers = uniforms(keys[0], (*batch, size + len(self.parts) - 1), state.log_density.dtype)
+        numbers = uniforms(keys[0], (*batch, size + len(self.parts)), state.log_density.dtype)
         return Noise((rungs.own, to_normal(numbers[..., :size]), numbers[..., size:]), rungs.shared)
 
     def move(self, state: State, noise: Noise) -> tuple[State, Info]:
-        memory, (own, normal, coins) = state.memory, noise.own
+        memory, (own, normal, numbers) = state.memory, noise.own
+        coins = numbers[1:]
         powers, like = jnp.asarray(self.ladder, coins.dtype), state.free
 
         def explore(part: Kernel, power: Array, free: PyTree, last: Report, noise: Noise) -> Report:
@@ -191,7 +199,7 @@ class ParallelTempering(Composite):
         frees, path = reports.state.free, self._path(like)
         if isinstance(path.log_prior, Gaussian):  # Then the hottest rung can be drawn afresh.
             hottest = jax.tree.map(lambda leaf: leaf[0], frees)
-            hottest = select(powers[0] == 0, path.log_prior.redraw(hottest, normal), hottest)
+            hottest = select(powers[0] == 0, path.log_prior.redraw(hottest, normal, numbers[0]), hottest)
             frees = jax.tree.map(lambda rungs, leaf: rungs.at[0].set(leaf), frees, hottest)
         bases, fits = (terms.astype(coins.dtype) for terms in jax.vmap(path.terms)(frees))
 
@@ -249,6 +257,7 @@ class ParallelTempering(Composite):
                 WIDTH if self.width is None else self.width,
                 tuple(jax.tree.leaves(self.real_leaves(free))),
             ),
+            self.from_prior,
         )
 
     def _rung(self, part: Kernel, power: Array, free: PyTree) -> Kernel:

@@ -64,7 +64,7 @@ def check_invariance(kernel: Kernel, positions: PyTree, *, key: jax.Array, num_s
 
     chosen, names = (
         rng.permutation(size)[:MOST_COORDINATES],
-        Names(jax.tree.map(lambda x: x[None], before.position)),
+        Names.of_chains(before.position),
     )
     sums = (points / np.maximum(points.std((0, 1)), 1e-300)) @ rng.normal(size=(size, PROJECTIONS))
     features = {names[k]: points[..., k] for k in chosen}

@@ -58,7 +58,7 @@ class Pairs:
         self._rng, self._f = arguments.generator(key), f
         self.max_steps = arguments.count("max_steps", max_steps)
         self._kernel = jax.device_put(couplable(kernel))
-        _, states, self._version, self._value = start(kernel, starts, f)
+        _, states, (self._version, self._value, *_) = start(kernel, starts, f)
         self._states = jax.device_get(forgetful(kernel, states))
         count = len(states.log_density)
         self.count = (

@@ -1,0 +1,204 @@
+"""The stages of a run with one kernel, in order."""
+
+import math
+from collections.abc import Callable, Sequence
+from contextlib import closing, suppress
+from dataclasses import replace
+from functools import partial
+
+import jax
+import numpy as np
+
+from jaxmc.adapt.tuner import Tuner, can_diverge, with_tunable_metric
+from jaxmc.adapt.window import Window, concatenate
+from jaxmc.core.memory import check_draws_fit
+from jaxmc.core.state import State
+from jaxmc.core.tracing import trial
+from jaxmc.inference import escalation, precision, scouts
+from jaxmc.inference.collect import Plan, collect
+from jaxmc.inference.ensemble import Ensemble
+from jaxmc.inference.layout import choose_layout
+from jaxmc.inference.request import Request, Session
+from jaxmc.inference.result import Result
+from jaxmc.inference.starts import disperse, free_shapes, start_shapes, states_at
+from jaxmc.inference.verdict import UNCHECKED, Evidence, Problem, broken_gradients
+from jaxmc.inference.warmup import Warmup
+from jaxmc.kernels.hmc import HMC
+from jaxmc.kernels.standardised import StandardisedHMC
+from jaxmc.storage.journal import Checkpoint
+
+RETRIES = 3
+"""How often draws that show the step to be too large are counted as more warm-up, and the step is cut."""
+
+EXAMINED = 64
+"""The draws from which a failed run is diagnosed."""
+
+CURABLE = {"divergences", "ebfmi", "stuck", "rhat"}
+"""The problems that another kernel may mend. Too small an ESS alone only shows a short run."""
+
+
+class Attempt:
+    """One run. It ends early once it is clear that another request would do better.
+
+    Attributes:
+        result: Its draws, if it got as far as any.
+        chunks: Those of the journal that hold them.
+        remedies: The requests to try next.
+    """
+
+    def __init__(self, request: Request, session: Session) -> None:
+        self.request, self.session = request, session
+        self.result: Result | None = None
+        self.chunks, self.remedies = range(0), list[Request]()
+        self._examined: set[str] = set()
+
+    def run(self) -> None:
+        """Start, warm up, draw and check."""
+        request, session = self.request, self.session
+        init, self._trial = request.init, trial(request.kernel, request.init, request.record)
+        if not session.journal.position:
+            session.journal.confirm(
+                f"log_density or record (under jax {jax.__version__})", self._trial.identity
+            )
+        kernel = request.kernel.replace(args=session.runner.place(request.kernel.args))
+        free, version = free_shapes(kernel, init), self._trial.version
+        layout = choose_layout(
+            sum(leaf.size for leaf in jax.tree.leaves(free)),
+            self._trial,
+            request.num_chains,
+            request.target_ess,
+            kernel.ensemble,
+            session.runner.num_groups,
+        )
+        # A run may resume on a machine with other cores.
+        layout = layout._replace(
+            num_groups=session.journal.settled(f"groups at {session.journal.position}", layout.num_groups)
+        )
+        for_ess = None if request.target_ess is None else math.ceil(request.target_ess / layout.num_chains)
+        least = min(n for n in (for_ess, request.num_draws) if n is not None)
+        check_draws_fit(self._trial.draw, layout.num_chains, least, session.spill)
+
+        rng, tuned = np.random.default_rng(request.seed), request.num_warmup != 0
+        kernel = with_tunable_metric(kernel, free) if tuned else kernel
+        self._ensemble = Ensemble(layout, request.record, version, rng, session.runner, session.journal)
+        with closing(self._ensemble) as ensemble:
+            compiling = ensemble.compile_ahead(kernel, start_shapes(kernel, init, layout, version))
+            if session.runner.num_groups:  # Programs that span devices must start in one order everywhere.
+                compiling.result()
+            starts = disperse(kernel, init, layout, version, rng)
+            kernel.check(starts.position)
+            compiling.result()
+            ensemble.states, self._tuner = starts, Tuner(kernel)
+            if not tuned or self._warm_up(rng, partial(states_at, kernel, init, layout, version)):
+                self._keep_draws()
+                self._diagnose()
+
+    def _warm_up(self, rng: np.random.Generator, at: Callable[[np.ndarray], State]) -> bool:
+        """Say whether to go on. `at` evaluates flat free points."""
+        request, ensemble, progress = self.request, self._ensemble, self.session.progress
+        progress.warming_up(request.num_warmup)
+        warmup = Warmup(ensemble, self._tuner, request.num_warmup, rng, progress.advance, self._out_of_time)
+        warmup.approach()
+        if precision.is_coarse(ensemble.states, self._tuner.spread) and self._widen():
+            return False
+        settled = warmup.settle(request.target_ess or 0, self._is_outdone)
+        kernel, spread = self._tuner.kernel, self._tuner.spread
+        may_scout = request.automatic and request.num_warmup is None and self._trial.fixed_cost
+        may_scout &= settled and ensemble.layout.size <= scouts.MOST_COORDINATES
+        if may_scout and isinstance(kernel, HMC) and scouts.scout(ensemble, kernel, spread, at, rng):
+            settled = warmup.settle(request.target_ess or 0, self._is_outdone)
+        return not (precision.is_coarse(ensemble.states, self._tuner.spread) and self._widen()) and settled
+
+    def _out_of_time(self) -> bool:
+        """Warm-up gets half of a time budget.
+
+        With a checkpoint it is never cut short, since that would change the draws.
+        """
+        if not isinstance(self.session.journal, Checkpoint):
+            return self.session.has_spent(0.5)
+        if self.session.has_spent(1):
+            raise TimeoutError(
+                "max_seconds ran out in warm-up. The checkpoint has it: call sample again to go on."
+            )
+        return False
+
+    def _is_outdone(self, history: Sequence[Window], slow: bool) -> bool:
+        """Whether warm-up, which may be `slow` to settle, already shows that another kernel is needed."""
+        request, kernel = self.request, self._tuner.kernel
+        kinds = escalation.symptoms(kernel, concatenate([window.info for window in history], 0))
+        if request.notes and isinstance(kernel, StandardisedHMC):
+            return slow and "long" in kinds
+        # Derivatives are probed once for each symptom. Peaks cost little to look for.
+        kinds, self._examined = kinds - self._examined | ({"slow"} if slow else set()), self._examined | kinds
+        if request.automatic and kinds and self._examine(Window.joined(history), kinds):
+            self.remedies.append(request._replace(automatic=False))  # In case they all fail.
+        return bool(self.remedies)
+
+    def _examine(self, window: Window, kinds: set[str]) -> bool:
+        states = self._ensemble.states
+        self.remedies = list(
+            escalation.remedies(self.request, self._tuner.kernel, window, states, kinds, self._trial)
+        )
+        return bool(self.remedies)
+
+    def _keep_draws(self) -> None:
+        request, ensemble, tuner, journal = self.request, self._ensemble, self._tuner, self.session.journal
+        thin = request.thin or (tuner.thin if request.num_draws is None else 1)
+        guess = tuner.autocorrelation_time * tuner.thin / thin
+        plan = Plan(request.target_ess, request.num_draws, thin, self._trial.draw, guess)
+        retries = RETRIES if request.num_warmup is None and can_diverge(tuner.kernel) else 0
+        for left in range(retries, -1, -1):
+            self._num_warmup, first = ensemble.num_steps, journal.position
+
+            def keep(evidence: Evidence, first: int = first) -> None:
+                self.result, self.chunks = self._result(evidence, [UNCHECKED]), range(first, journal.position)
+                journal.publish(self.chunks, self.result.without_draws)
+
+            ensemble.states = tuner.kernel.end_warmup(ensemble.states)
+            evidence = collect(ensemble, tuner.kernel, plan, self.session, keep, give_way=left > 0)
+            if left == 0 or evidence.mixing is not None or not evidence.steps_too_large():
+                break
+            tuner.shorten_step()
+        self.result = self._result(evidence, list(evidence.problems(ensemble.states)))
+        if note := broken_gradients(tuner.kernel, ensemble.states):
+            self.result = replace(self.result, notes=[*request.notes, note])
+
+    def _result(self, evidence: Evidence, problems: list[Problem]) -> Result:
+        ensemble = self._ensemble
+        return Result(
+            draws=evidence.draws.values,
+            problems=problems,
+            log_density=evidence.draws.log_density,
+            info=evidence.draws.info,
+            kernel=self._tuner.kernel.replace(args=self.request.kernel.args),
+            state=ensemble.states,
+            superchains=ensemble.layout.superchains,
+            thin=evidence.thin,
+            num_warmup=self._num_warmup,
+            num_evaluations=ensemble.num_evaluations,
+            notes=list(self.request.notes),
+            record=self.request.record,
+            words=ensemble.words,
+        )
+
+    def _diagnose(self) -> None:
+        """Look for remedies for the result's problems."""
+        kinds = {problem.kind for problem in self.result.problems} if self.result else set()
+        if "time" in kinds or ("precision" in kinds and self._widen()):
+            return
+        if self.request.automatic and self.request.num_warmup != 0 and kinds & CURABLE:
+            still = np.zeros(self._ensemble.num_chains)
+            window = self._ensemble.explore(self._tuner.kernel, EXAMINED, self._tuner.thin, still, 0.0)
+            slow = escalation.symptoms(self._tuner.kernel, window.info)
+            self._examine(window, kinds & CURABLE | slow)
+
+    def _widen(self) -> bool:
+        """Ask for float64, if the start is narrower and the user's functions accept it."""
+        request = self.request
+        if (wide := precision.widened(request.init)) is not None:
+            with jax.enable_x64(True), suppress(TypeError):
+                trial(request.kernel, wide, request.record)
+                note = "float32 could not resolve the density, so float64 was used."
+                self.remedies, self.result = [request.noting(note, init=wide)], None
+                return True
+        return False

@@ -1,0 +1,94 @@
+"""More draws for a finished result."""
+
+import time
+from contextlib import closing
+from dataclasses import replace
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxmc.core.host import serial_blas
+from jaxmc.core.memory import check_draws_fit
+from jaxmc.core.run import start
+from jaxmc.core.state import State
+from jaxmc.core.tracing import trial
+from jaxmc.inference.chunk import Draws
+from jaxmc.inference.collect import Plan, collect
+from jaxmc.inference.devices import runner_for
+from jaxmc.inference.ensemble import Ensemble
+from jaxmc.inference.layout import Layout
+from jaxmc.inference.progress import Progress
+from jaxmc.inference.request import Session, folder, length, positive
+from jaxmc.inference.verdict import UNCHECKED, Evidence
+from jaxmc.storage.journal import Journal
+
+
+def extend(result: Any, num_draws: Any, target_ess: Any, max_seconds: Any, spill: Any, progress: bool) -> Any:
+    """`Result.extend`."""
+    if num_draws is None and target_ess is None:
+        raise TypeError("Pass num_draws=, the draws to add to each chain, or target_ess=.")
+    (target_ess, num_draws), (num_chains, done) = length(target_ess, num_draws), result.log_density.shape
+    runner, budget = (
+        runner_for(None, result.kernel.args),
+        (time.monotonic(), positive("max_seconds", max_seconds)),
+    )
+    latest = result
+
+    def keep(evidence: Evidence, problems: Any = (UNCHECKED,)) -> None:
+        nonlocal latest
+        values, log_density, info = evidence.draws
+        latest = replace(
+            result,
+            draws=values,
+            problems=list(problems),
+            log_density=log_density,
+            info=info,
+            state=ensemble.states,
+            num_evaluations=ensemble.num_evaluations,
+        )
+
+    with result.precision(), closing(Progress(progress)) as bar, serial_blas(), np.errstate(all="ignore"):
+        kernel, states = result.kernel.replace(args=runner.place(result.kernel.args)), checked_states(result)
+        tried = trial(kernel, jax.tree.map(lambda leaf: leaf[0], states.position), result.record)
+        session = Session(bar, runner, Journal(), folder(spill), *budget)
+        check_draws_fit(tried.draw, num_chains, done + (num_draws or 1), session.spill)
+        groups = runner.num_groups or len(result.words)
+        layout = Layout(0, num_chains, groups, result.superchains, tried.one_by_one(num_chains))
+        plan = Plan(target_ess, num_draws and done + num_draws, result.thin, tried.draw, 1.0)
+        known = Draws(restructured(tried.draw, result.draws), result.log_density, result.info)
+        with closing(
+            Ensemble(layout, result.record, tried.version, np.random.default_rng(0), runner)
+        ) as ensemble:
+            ensemble.states, ensemble.words = states, result.words[:groups]
+            ensemble.num_steps, ensemble.num_evaluations = (
+                result.num_warmup + done * result.thin,
+                result.num_evaluations,
+            )
+            try:
+                evidence = collect(ensemble, kernel, plan, session, keep, known=known)
+                keep(evidence, evidence.problems(ensemble.states))
+            except KeyboardInterrupt:
+                if latest is result:
+                    raise
+    return latest
+
+
+def checked_states(result: Any) -> State:
+    """The last states, once the log density is seen to be the one that they came from."""
+    kernel, fresh, *_ = start(result.kernel, result.state.position, None)
+    stored, now = result.state.log_density, np.asarray(fresh.log_density)
+    if kernel.exact and not np.allclose(
+        stored, now, 0, 0.01 + 30 * np.finfo(stored.dtype).eps * abs(stored).max()
+    ):
+        worst = np.argmax(abs(stored - now))
+        raise ValueError(
+            f"This is not the model that was sampled: at the last draw of chain {worst}, log_density was "
+            f"{stored[worst]:.7g} and is now {now[worst]:.7g}. Use the same function and data."
+        )
+    return restructured(fresh, result.state)
+
+
+def restructured(like: Any, tree: Any) -> Any:
+    """The leaves of a stored `tree`, in the user's own containers."""
+    return jax.tree.unflatten(jax.tree.structure(like), jax.tree.leaves(tree))

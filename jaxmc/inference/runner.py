@@ -1,0 +1,33 @@
+"""Where chunks run."""
+
+from typing import Any
+
+import jax
+
+from jaxmc.core.kernel import Kernel
+from jaxmc.core.module import PyTree
+from jaxmc.core.state import State
+from jaxmc.inference.chunk import Orders, Output, Program, chunk
+
+
+class Runner:
+    """On the default device, with a thread for each group of chains.
+
+    Attributes:
+        num_groups: The groups that one call takes, or None to call each of any number from its own thread.
+    """
+
+    num_groups: int | None = None
+
+    def __call__(
+        self, kernel: Kernel, states: State, orders: Orders, program: Program
+    ) -> tuple[State, Output]:
+        return chunk(kernel, states, orders, program)
+
+    def place(self, args: PyTree) -> PyTree:
+        """The data, where chunks need them."""
+        return jax.device_put(args)
+
+    def agree(self, value: float) -> Any:
+        """A number that came from a clock, made the same in every process."""
+        return value

@@ -1,0 +1,126 @@
+"""HMC in coordinates that straighten a hierarchy (after Kleppe, 2019, and Osmundsen et al., 2021)."""
+
+from collections.abc import Callable
+from dataclasses import KW_ONLY
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+from jax.flatten_util import ravel_pytree
+from jax.scipy.linalg import cho_solve, solve_triangular
+
+from jaxmc.core.module import Array, Module, PyTree, static
+from jaxmc.core.target import Target
+from jaxmc.kernels.hmc import HMC
+
+
+class Hierarchy(Module):
+    """Free coordinates whose location and scale are set by the others.
+
+    Attributes:
+        latent: Their indices in the flat position.
+        centre, scale: Their usual conditional means and standard deviations.
+    """
+
+    latent: Array
+    centre: Array
+    scale: Array
+
+    def conditional(self, log_density: Callable[[Array], Array], point: Array) -> tuple[Array, Array]:
+        """Their mean less `centre`, and a root of their precision, both in units of `scale`.
+
+        The root is a vector or a lower triangle. Neither may depend on the latent entries of `point`.
+        """
+        raise NotImplementedError
+
+
+class Expanded(Hierarchy):
+    """By one Newton step from `centre`. That is exact for a Gaussian conditional, however narrow.
+
+    Attributes:
+        dense: Whether the latent coordinates depend on each other, given the rest.
+    """
+
+    dense: bool = static(default=False)
+
+    def conditional(self, log_density: Callable[[Array], Array], point: Array) -> tuple[Array, Array]:
+        centre, scale = (jnp.asarray(x, point.dtype) for x in (self.centre, self.scale))
+        surprise = jax.grad(lambda offset: -log_density(_put(point, self.latent, centre + scale * offset)))
+        slope, times_hessian = jax.linearize(surprise, jnp.zeros_like(centre))
+        # Where the conditional has no peak at the centre, the usual scales will do.
+        if self.dense:
+            identity = jnp.eye(len(centre), dtype=point.dtype)
+            hessian = jax.vmap(times_hessian)(identity)
+            sound = jnp.isfinite(jnp.linalg.cholesky(jax.lax.stop_gradient(hessian)).sum() + slope.sum())
+            root = jnp.linalg.cholesky(jnp.where(sound, hessian, identity))
+            return -cho_solve((root, True), jnp.where(sound, slope, 0)), root
+        curvature = times_hessian(jnp.ones_like(centre))
+        sound = (curvature > 0) & jnp.isfinite(curvature + slope)
+        curvature = jnp.where(sound, curvature, 1)
+        return -jnp.where(sound, slope, 0) / curvature, jnp.sqrt(curvature)
+
+
+class Regressed(Hierarchy):
+    """By straight lines, which suits a location and a scale of any family.
+
+    Attributes:
+        parents, origin: The indices of some other coordinates, and their usual values.
+        shifts, stretches: The slopes of each mean and each log scale, shaped (latent, parent).
+    """
+
+    parents: Array
+    origin: Array
+    shifts: Array
+    stretches: Array
+
+    def conditional(self, log_density: Callable[[Array], Array], point: Array) -> tuple[Array, Array]:
+        change = (point[self.parents] - jnp.asarray(self.origin, point.dtype))[None]
+        mean, log_scale = (
+            jnp.sum(jnp.asarray(x, point.dtype) * change, 1) for x in (self.shifts, self.stretches)
+        )
+        return mean, jnp.exp(-log_scale)
+
+
+class StandardisedHMC(HMC):
+    """HMC on the latent coordinates less their conditional mean, in conditional standard deviations.
+
+    A funnel or a banana then becomes a plain bump. The map is one to one, so the kernel is exact on any
+    target. `sample` finds the `hierarchy` itself.
+    """
+
+    _: KW_ONLY
+    hierarchy: Hierarchy
+
+    transformed: ClassVar[bool] = True
+
+    def constrain(self, free: PyTree) -> tuple[PyTree, Any]:
+        point, unravel = ravel_pytree(free)
+        mean, scale, root = self._conditional(point, unravel)
+        standard = point[self.hierarchy.latent]
+        if root.ndim == 2:
+            offset, root = solve_triangular(root, standard, trans="T", lower=True), jnp.diagonal(root)
+        else:
+            offset = standard / root
+        position, log_jacobian = super().constrain(
+            unravel(_put(point, self.hierarchy.latent, mean + scale * offset))
+        )
+        return position, log_jacobian - jnp.log(root).sum()
+
+    def unconstrain(self, position: PyTree) -> PyTree:
+        point, unravel = ravel_pytree(super().unconstrain(position))
+        mean, scale, root = self._conditional(point, unravel)
+        offset = (point[self.hierarchy.latent] - mean) / scale
+        standard = (root * offset[:, None]).sum(0) if root.ndim == 2 else root * offset
+        return unravel(_put(point, self.hierarchy.latent, standard))
+
+    def _conditional(self, point: jax.Array, unravel: Any) -> tuple[jax.Array, jax.Array, jax.Array]:
+        plain = Target(self.log_density, args=self.args, constraints=self.constraints)
+        centre, scale = (jnp.asarray(x, point.dtype) for x in (self.hierarchy.centre, self.hierarchy.scale))
+        shift, root = self.hierarchy.conditional(lambda point: plain.free_log_density(unravel(point)), point)
+        return centre + scale * shift, scale, root
+
+
+def _put(point: jax.Array, places: Array, values: jax.Array) -> jax.Array:
+    return point.at[places].set(
+        values, unique_indices=True, indices_are_sorted=True, mode="promise_in_bounds"
+    )
