@@ -29,7 +29,8 @@ def assert_follows(draws, distribution):
     """The mean, the variance and both 5% tails of each quantity match a SciPy distribution."""
     draws = np.asarray(draws, float)
     assert_mean(draws, distribution.mean())
-    assert_mean((draws - distribution.mean()) ** 2, distribution.var(), "variance")
+    if np.isfinite(distribution.stats(moments="k")).all():  # Or the squares have no standard error.
+        assert_mean((draws - distribution.mean()) ** 2, distribution.var(), "variance")
     assert_mean(draws < distribution.ppf(0.05), 0.05, "lower tail")
     assert_mean(draws > distribution.ppf(0.95), 0.05, "upper tail")
 

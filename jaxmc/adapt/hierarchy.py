@@ -91,7 +91,8 @@ def from_draws(window: Window) -> Regressed | None:
     sizes = np.log(abs(gradients) + 1e-30)
     standard, sizes = _standard(points), np.maximum(sizes, np.quantile(sizes, 0.02, axis=0))
     ties = np.nan_to_num(standard.T @ _standard(sizes) / len(points)) * (1 - np.eye(points.shape[1]))
-    parents, children = [], np.zeros(len(ties), bool)
+    parents: list[Any] = []
+    children = np.zeros(len(ties), bool)
     while len(parents) < MOST_PARENTS and (strengths := np.where(abs(ties) > STEEP, ties**2, 0)).any():
         parents.append(parent := np.argmax(strengths.sum(1)))
         children |= strengths[parent] > 0

@@ -23,13 +23,13 @@ class Peaks(NamedTuple):
 
     Attributes:
         centre, width: Of Gaussians, one to a row. The last covers all the peaks.
-        count: The peaks found.
+        number: The peaks found.
         apart: The coordinates that separate them.
     """
 
     centre: np.ndarray
     width: np.ndarray
-    count: int
+    number: int
     apart: np.ndarray
 
 

@@ -25,6 +25,7 @@ from jaxmc.inference.verdict import UNCHECKED, Evidence, Problem, broken_gradien
 from jaxmc.inference.warmup import Warmup
 from jaxmc.kernels.hmc import HMC
 from jaxmc.kernels.standardised import StandardisedHMC
+from jaxmc.kernels.tempering import ParallelTempering
 from jaxmc.storage.journal import Checkpoint
 
 RETRIES = 3
@@ -104,7 +105,7 @@ class Attempt:
         settled = warmup.settle(request.target_ess or 0, self._is_outdone)
         kernel, spread = self._tuner.kernel, self._tuner.spread
         may_scout = request.automatic and request.num_warmup is None and self._trial.fixed_cost
-        may_scout &= settled and ensemble.layout.size <= scouts.MOST_COORDINATES
+        may_scout &= settled and not self._out_of_time() and ensemble.layout.size <= scouts.MOST_COORDINATES
         if may_scout and isinstance(kernel, HMC) and scouts.scout(ensemble, kernel, spread, at, rng):
             settled = warmup.settle(request.target_ess or 0, self._is_outdone)
         return not (precision.is_coarse(ensemble.states, self._tuner.spread) and self._widen()) and settled
@@ -130,9 +131,17 @@ class Attempt:
             return slow and "long" in kinds
         # Derivatives are probed once for each symptom. Peaks cost little to look for.
         kinds, self._examined = kinds - self._examined | ({"slow"} if slow else set()), self._examined | kinds
-        if request.automatic and kinds and self._examine(Window.joined(history), kinds):
-            self.remedies.append(request._replace(automatic=False))  # In case they all fail.
-        return bool(self.remedies)
+        if not (
+            request.automatic
+            and not request.patient
+            and kinds
+            and self._examine(Window.joined(history), kinds)
+        ):
+            return False
+        # In case they fail. That is no use against peaks, where it might even miss one and pass.
+        if not isinstance(self.remedies[0].kernel, ParallelTempering):
+            self.remedies.append(request._replace(patient=True))
+        return True
 
     def _examine(self, window: Window, kinds: set[str]) -> bool:
         states = self._ensemble.states

@@ -1,6 +1,6 @@
 """Recognise why HMC is failing, and choose a kernel that is right there."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -10,11 +10,11 @@ from jaxmc.adapt import hierarchy, peaks
 from jaxmc.adapt.window import Window
 from jaxmc.core.module import PyTree
 from jaxmc.core.state import Info, State
-from jaxmc.core.target import NotDifferentiableError, Target
+from jaxmc.core.target import Target
 from jaxmc.core.tracing import Trial
 from jaxmc.diagnostics.names import Names
 from jaxmc.inference.request import Request
-from jaxmc.inference.verdict import FUNNEL_EBFMI, RUNAWAY, pooled_ebfmi
+from jaxmc.inference.verdict import FUNNEL_EBFMI, RUNAWAY, broken_gradients, pooled_ebfmi
 from jaxmc.kernels.hmc import HMC
 from jaxmc.kernels.random_walk import RandomWalk
 from jaxmc.kernels.standardised import StandardisedHMC
@@ -23,7 +23,7 @@ from jaxmc.kernels.tempering import RUNGS, ParallelTempering
 LONG = 64
 """Trajectories of more steps than this show a shape that no linear metric can mend."""
 
-ROUGH_STEP = 0.03
+ROUGH_STEP, ROUGH_RATE = 0.03, 0.95
 """Steps this small, with no divergence, follow a smooth density almost exactly.
 
 Rejections then mean jumps.
@@ -46,73 +46,66 @@ def symptoms(kernel: Any, info: Info) -> set[str]:
 
 
 def remedies(
-    request: Request, kernel: Any, window: Window, states: State, kinds: Collection[str], tried: Trial
+    request: Request, kernel: Any, window: Window, states: State, kinds: set[str], tried: Trial
 ) -> Iterator[Request]:
     """Better requests, best first, given the tuned `kernel`'s draws and the `kinds` of its trouble."""
     if not np.abs(window.points).max() < RUNAWAY or window.points.dtype.kind != "f":
         return
-    target = Target(kernel.log_density, args=kernel.args, constraints=kernel.constraints)
-    given = {"args": request.kernel.args, "constraints": kernel.constraints}
     names = Names.of_chains(states.free)
 
-    can_temper = len(names) <= MOST_TEMPERED and not tried.one_by_one(RUNGS[0])  # Rungs are always a batch.
+    def using(kind: Any, note: str, *fields: Any, **options: Any) -> Request:
+        given = {"args": request.kernel.args, "constraints": kernel.constraints}
+        return request.noting(
+            note, kernel=kind(kernel.log_density, *fields, **options, **given), automatic=False
+        )
 
     def tempered(plain: bool) -> list[Request]:
-        if not can_temper or (found := peaks.find_peaks(window, plain)) is None:
+        # Rungs are always evaluated as a batch.
+        if (
+            len(names) > MOST_TEMPERED
+            or tried.one_by_one(RUNGS[0])
+            or not (found := peaks.find_peaks(window, plain))
+        ):
             return []
-        ladder = ParallelTempering(
-            kernel.log_density,
-            request.kernel,
-            centre=found.centre,
-            width=found.width,
-            from_prior=False,
-            **given,
-        )
-        note = f"Tempering weighed {found.count} peaks, which differ in {names.listed(found.apart)}."
-        return [request.noting(note, kernel=ladder, automatic=False)]
+        note = f"Tempering weighed {found.number} peaks, which differ in {names.listed(found.apart)}."
+        return [
+            using(
+                ParallelTempering,
+                note,
+                request.kernel,
+                centre=found.centre,
+                width=found.width,
+                from_prior=False,
+            )
+        ]
 
-    if {"slow", "rhat", "stuck"} & set(kinds) and (apart := tempered(plain=True)):
+    if {"slow", "rhat", "stuck"} & kinds and (apart := tempered(plain=True)):
         yield from apart
         return
-    if {"rhat", "stuck"} & set(kinds) and "ebfmi" not in kinds:
+    if type(kernel) is HMC and not request.patient and kinds - {"slow"}:
+        for found in _hierarchies(kernel, window, states.free, kinds <= {"long", "slow"}, tried.version):
+            others = names.listed(np.setdiff1d(np.arange(len(names)), found.latent))
+            note = f"The shape of {names.listed(found.latent)} varies with {others}, so it was standardised."
+            yield using(StandardisedHMC, note, hierarchy=found)
+        if (
+            kernel.step_size < ROUGH_STEP
+            and not window.info.diverging.any()
+            and window.info.acceptance_rate.mean() < ROUGH_RATE
+        ):
+            jumps = "The gradient misses jumps in log_density, so a random walk was used."
+            yield using(RandomWalk, broken_gradients(kernel, states) or jumps)
+    if {"rhat", "stuck"} & kinds:
         yield from tempered(plain=False)
-    if type(kernel) is not HMC or not set(kinds) - {"slow"}:
-        return
-    if (
-        kernel.step_size < ROUGH_STEP
-        and not window.info.diverging.any()
-        and window.info.acceptance_rate.mean() < 0.95
-    ):
-        note = "The gradient misses jumps in log_density, so a random walk was used."
-        rough = [request.noting(note, kernel=RandomWalk(kernel.log_density, **given), automatic=False)]
-    else:
-        rough = []
-    for found_hierarchy in _hierarchies(
-        target, window, states.free, set(kinds) <= {"long", "slow"}, tried.version
-    ):
-        others = np.setdiff1d(np.arange(len(names)), found_hierarchy.latent)
-        note = (
-            f"The shape of {names.listed(found_hierarchy.latent)} varies with {names.listed(others)}, so "
-            "they were sampled in standardised form."
-        )
-        yield request.noting(
-            note,
-            kernel=StandardisedHMC(kernel.log_density, hierarchy=found_hierarchy, **given),
-            automatic=False,
-        )
-    yield from rough
 
 
-def _hierarchies(
-    target: Target, window: Window, free: PyTree, only_slow: bool, version: bytes
-) -> Iterator[Any]:
+def _hierarchies(kernel: HMC, window: Window, free: PyTree, only_slow: bool, version: bytes) -> Iterator[Any]:
     """A run that is only slow is given up for nothing less than a cheap map of most coordinates."""
+    target = Target(kernel.log_density, args=kernel.args, constraints=kernel.constraints)
     try:
         curved = hierarchy.from_derivatives(target, window, jax.tree.map(lambda leaf: leaf[0], free), version)
-    except (NotDifferentiableError, NotImplementedError, TypeError, ValueError):
+    except (NotImplementedError, TypeError, ValueError):
         curved = None  # JAX cannot take third derivatives of every function that has a gradient.
-    for each in (curved, hierarchy.from_draws(window)):
-        if each is not None and not (
-            only_slow and (getattr(each, "dense", False) or 2 * len(each.latent) < window.points.shape[-1])
-        ):
-            yield each
+    for found in filter(None, (curved, hierarchy.from_draws(window))):
+        is_cheap = not getattr(found, "dense", False) and 2 * len(found.latent) >= window.points.shape[-1]
+        if is_cheap or not only_slow:
+            yield found

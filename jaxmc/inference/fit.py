@@ -17,7 +17,8 @@ from jaxmc.inference.verdict import UNCHECKED
 def fit(request: Request, session: Session) -> Result:
     """The first result that converges, or else the one that mixed best. Ctrl-C gives the best so far."""
     first = request._replace(init=request.kernel.as_arrays("init", request.init))
-    pending, best, failed = [first], None, []
+    best: Attempt | None = None
+    pending, failed = [first], []
     while pending:
         attempt = Attempt(pending.pop(0), session)
         wide = any(leaf.dtype == np.float64 for leaf in jax.tree.leaves(attempt.request.init))
@@ -25,7 +26,7 @@ def fit(request: Request, session: Session) -> Result:
             with jax.enable_x64(wide or jax.enable_x64.value):
                 attempt.run()
         except KeyboardInterrupt:
-            if (result := attempt.result or (best and best.result)) is None:
+            if (result := attempt.result or (best.result if best else None)) is None:
                 raise
             return replace(result, problems=[*(p for p in result.problems if p is not UNCHECKED), UNCHECKED])
         pending = [*attempt.remedies, *pending]

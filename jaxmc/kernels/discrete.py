@@ -12,7 +12,7 @@ from jaxmc.core import arguments
 from jaxmc.core.kernel import Kernel
 from jaxmc.core.metropolis import Proposal, metropolis
 from jaxmc.core.module import Array, PyTree, static
-from jaxmc.core.noise import Noise, uniforms
+from jaxmc.core.noise import Noise, step_key, uniforms
 from jaxmc.core.state import Info, State, averaged, empty_info, merged, typed
 from jaxmc.core.target import Target
 
@@ -155,5 +155,5 @@ def _changes(kernel: SiteKernel, position: jax.Array) -> tuple[jax.Array, jax.Ar
     def step(state: State, key: jax.Array) -> tuple[State, Any]:
         return kernel(state, key), (state.log_density, kernel.free_log_density(state.position))
 
-    keys = jax.random.split(jax.random.key(0, impl="philox4x32"), CHECKED_STEPS)
+    keys = jax.random.split(step_key(jnp.zeros(2, jnp.uint32), 0), CHECKED_STEPS)
     return jax.lax.scan(step, kernel.init(position), keys)[1]

@@ -12,7 +12,7 @@ def save(path: Path, tree: PyTree) -> None:
     """Write `tree`. Only an empty file, or an archive that this version can read, is ever replaced."""
     if path.exists() and path.stat().st_size:
         try:
-            with path.open("rb") as file, codec.opened(file, path):
+            with path.open("rb") as old, codec.opened(old, path):
                 pass
         except codec.StorageError as error:
             error.add_note("It is left as it is. Save to another path, or delete it first.")

@@ -125,11 +125,11 @@ def _decode(node: Any, arrays: Sequence[np.ndarray]) -> Any:
 
 @functools.cache
 def _record(name: str, fields: tuple[str, ...]) -> Any:
-    own = {(kind.__name__, kind._fields): kind for kind in (State, Info)}
+    own: dict[Any, Any] = {(kind.__name__, kind._fields): kind for kind in (State, Info)}
     return own.get((name, fields)) or collections.namedtuple(name, fields, rename=True)
 
 
-def _modules(base: type = Module) -> dict[str, type]:
+def _modules(base: Any = Module) -> dict[str, type]:
     """The only classes that a file can name."""
     below = {name: kind for each in base.__subclasses__() for name, kind in _modules(each).items()}
     return below | ({base.__name__: base} if base.__module__.startswith("jaxmc.") else {})

@@ -11,6 +11,7 @@ import jaxmc
 from tests.support import assert_follows, assert_mean, normal, sample
 
 SCALES = np.array([1e-6, 1, 1e6])
+STAIRS = stats.rv_histogram((np.exp(-np.floor(abs(np.arange(-39.5, 40)))), np.arange(-40.0, 41)))
 
 # The log density, a start, and the law of every coordinate.
 TARGETS = {
@@ -18,12 +19,13 @@ TARGETS = {
     "wild_scales": (lambda x: normal(x / SCALES), np.zeros(3), stats.norm(0, SCALES)),
     "far_from_init": (lambda x: normal(x - 1e4), np.zeros(3), stats.norm(1e4)),
     "heavy_tails": (lambda x: jstats.t.logpdf(x, 6).sum(), np.zeros(4), stats.t(6)),
+    "three_degrees": (lambda x: jstats.t.logpdf(x, 3), 0.0, stats.t(3)),
     "skewed": (lambda x: jnp.sum(0.5 * x - jnp.exp(x)), np.zeros(3), stats.loggamma(0.5)),
+    "steps": (lambda x: -jnp.floor(abs(x)).sum(), np.ones(2), STAIRS),
     "kinked": (lambda x: -jnp.abs(x).sum(), np.zeros(5), stats.laplace()),
     "undeclared_bound": (lambda x: 2 * jnp.log(x) - x, 0.0, stats.gamma(3)),
     "support_away_from_init": (lambda x: 4 * jnp.log(x - 50) - x, 0.0, stats.gamma(5, 50)),
     "box": (lambda x: jnp.where(jnp.abs(x) < 1, 0, -jnp.inf).sum(), np.zeros(2), stats.uniform(-1, 2)),
-    "nan_gradient": (lambda x: normal(x) + jnp.where(x > 100, jnp.sqrt(x), 0), 0.0, stats.norm()),
     "negligible_peak": (
         lambda x: jnp.logaddexp(normal((x - 2) / 0.1), normal((x + 2) / 0.1) - 100),
         0.0,
@@ -37,7 +39,7 @@ TARGETS = {
 def test_draws_follow_the_target(name):
     log_density, init, distribution = TARGETS[name]
     result = sample(log_density, init, target_ess=4000)
-    assert result.converged
+    assert result.converged and bool(result.notes) == (name in ("steps", "box"))
     assert_follows(result.draws, distribution)
 
 

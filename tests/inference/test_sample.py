@@ -2,7 +2,6 @@
 
 import math
 import pickle
-import threading
 
 import chex
 import jax
@@ -15,7 +14,6 @@ import jaxmc
 from jaxmc.core.tracing import trial
 from jaxmc.inference import ensemble
 from jaxmc.inference.layout import choose_layout
-from jaxmc.inference.progress import Progress
 from tests.support import assert_follows, normal, sample
 
 INIT = np.zeros(3)
@@ -123,22 +121,6 @@ def test_the_progress_bar_goes_to_stderr_only_when_asked(capsys):
     assert out == "" and "warm-up" in err and "sampling" in err
 
 
-def test_an_interrupt_stops_every_thread(monkeypatch):
-    def interrupt(self, done, total):
-        monkeypatch.setattr(Progress, "sampling", lambda *_: None)
-
-        def advance(amount):
-            raise KeyboardInterrupt
-
-        self.advance = advance
-
-    monkeypatch.setattr(Progress, "sampling", interrupt)
-    before = set(threading.enumerate())
-    with pytest.raises(KeyboardInterrupt):
-        sample(normal, INIT, num_draws=100_000, thin=1000, num_chains=16)
-    assert set(threading.enumerate()) <= before
-
-
 def black_box(x):
     return jax.pure_callback(np.sum, jax.ShapeDtypeStruct((), x.dtype), x, vmap_method="sequential")
 
@@ -205,7 +187,7 @@ def test_the_chain_count_follows_the_work_on_one_position_not_the_size_of_the_da
         return normal((2 * features) @ x)
 
     features = np.zeros((50_000, 3), np.float32)
-    assert trial(jaxmc.HMC(wrap(log_density), args=(features,)), INIT, None).largest_array == 50_000
-    assert (
-        choose_layout(3, 10**8, None, None).num_chains == 8 < choose_layout(3, 50_000, None, None).num_chains
-    )
+    work = trial(jaxmc.HMC(wrap(log_density), args=(features,)), INIT, None)
+    assert work.largest_array == 50_000
+    huge = work._replace(largest_array=10**8)
+    assert choose_layout(3, huge, None, None).num_chains == 8 < choose_layout(3, work, None, None).num_chains

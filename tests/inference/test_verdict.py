@@ -22,11 +22,13 @@ def problems_of(log_density, init, **options):
 
 
 @pytest.mark.parametrize("num_chains", [16, 512])
-def test_separate_peaks_are_kept_and_reported(num_chains):
+def test_separate_peaks_are_kept_and_reported_for_a_users_kernel(num_chains):
     def log_density(p):
         return jnp.logaddexp(normal(p["mu"] + 8) + np.log(0.8), normal(p["mu"] - 8) + np.log(0.2))
 
-    result, problems = problems_of(log_density, {"mu": 0.0}, num_chains=num_chains)
+    result, problems = problems_of(
+        log_density, {"mu": 0.0}, kernel=jaxmc.HMC(log_density), num_chains=num_chains
+    )
     assert "disagree about mu" in problems["rhat"]
     assert 0.1 < np.mean(result.draws["mu"] > 0) < 0.9
     assert "NOT CONVERGED" in repr(result)
@@ -37,11 +39,14 @@ def test_an_improper_direction_ends_and_is_named():
     assert "loose" in problems["rhat"]
 
 
-def test_a_funnel_is_reported():
+def test_a_funnel_is_reported_for_a_users_kernel():
     def funnel(x):
         return normal(x[0] / 3) + normal(x[1:] * jnp.exp(-x[0] / 2)) - 4.5 * x[0]
 
-    assert "ebfmi" in problems_of(funnel, np.zeros(10), num_draws=500, num_chains=16)[1]
+    assert (
+        "tails of x[0]"
+        in problems_of(funnel, np.zeros(10), kernel=jaxmc.HMC(funnel), num_draws=500)[1]["ebfmi"]
+    )
     kernel = jaxmc.HMC(funnel, 0.3, 20)
     _, problems = problems_of(funnel, np.zeros(10), kernel=kernel, num_warmup=0, num_draws=500, num_chains=64)
     assert "x[0] is small" in problems["divergences"]
