@@ -1,0 +1,118 @@
+"""Plots with a curve for each chain: its draws, its ranks and its autocorrelation."""
+
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.ticker import MaxNLocator
+
+from jaxmc.core import arguments
+from jaxmc.diagnostics import estimators
+from jaxmc.plot import canvas
+from jaxmc.plot.quantities import MAX_QUANTITIES, Choice, Quantities
+
+BANDS = ((0.0, 1.0), (0.05, 0.95), (0.25, 0.75))
+"""The quantiles that stand in for many curves. The outermost leaves no chain unseen."""
+
+MAX_WINDOWS = 200
+"""A band pools neighbouring draws into at most this many windows. More would look like fur."""
+
+RANK_BINS, DRAWS_PER_BIN = 20, 10
+"""The usual number of bins, and the draws that each needs to be more than noise."""
+
+LEAST_LAGS, FADED = 20, 0.05
+"""By default the lags run to twice where the mean autocorrelation has faded to this, and at least so far."""
+
+
+def trace(draws: Any, *, names: Choice = None, max_quantities: int = MAX_QUANTITIES, ax: Any = None) -> Any:
+    """Each quantity against the number of the draw. Many chains become bands, with the oddest on top.
+
+    Args:
+        draws: A `Result`, a `Trace`, or a pytree of arrays shaped (chain, draw, ...).
+        names: Such as "sd", "beta[2]", "beta[:4]" or a list of these. By default all quantities.
+        max_quantities: The most panels. Quantities beyond them are left out, with a warning.
+        ax: An `Axes` for each quantity. By default a new figure, whose axes are returned as a vector.
+    """
+    chosen = Quantities(draws).choose(names, max_quantities)
+    ax, axes = canvas.panels(ax, list(chosen))
+    for panel, values in zip(axes, chosen.values(), strict=True):
+        _curves(panel, np.arange(values.shape[1]), values, linewidth=0.6)
+        panel.set_xlabel("draw")
+    return ax
+
+
+def rank(draws: Any, *, names: Choice = None, max_quantities: int = MAX_QUANTITIES, ax: Any = None) -> Any:
+    """Each chain's histogram of its draws' ranks among all chains. Chains that agree are level at 1.
+
+    The arguments are those of `trace`.
+    """
+    chosen = Quantities(draws).choose(names, max_quantities)
+    num_chains, num_draws = next(iter(chosen.values())).shape
+    if num_chains < 2:
+        raise ValueError("A rank plot compares chains, so it needs two or more, but the draws have one.")
+    num_bins = int(np.clip(num_draws // DRAWS_PER_BIN, 2, RANK_BINS))
+    corners = np.linspace(0, 100, num_bins + 1).repeat(2)[1:-1]
+    ax, axes = canvas.panels(ax, list(chosen))
+    for panel, values in zip(axes, chosen.values(), strict=True):
+        _curves(panel, corners, _rank_shares(values, num_bins).repeat(2, axis=1))
+        panel.axhline(1, color=canvas.INK, linewidth=0.8, linestyle="--")
+        panel.set(xlabel="rank among all chains (%)", ylabel="count / expected", ylim=(0, None))
+    return ax
+
+
+def autocorrelation(
+    draws: Any,
+    *,
+    max_lag: int | None = None,
+    names: Choice = None,
+    max_quantities: int = MAX_QUANTITIES,
+    ax: Any = None,
+) -> Any:
+    """Each chain's autocorrelation up to `max_lag`. A chain that never moves is drawn at 1.
+
+    The other arguments are those of `trace`.
+    """
+    max_lag = None if max_lag is None else arguments.count("max_lag", max_lag)
+    chosen = Quantities(draws).choose(names, max_quantities)
+    ax, axes = canvas.panels(ax, list(chosen))
+    for panel, values in zip(axes, chosen.values(), strict=True):
+        curves = np.nan_to_num(estimators.autocorrelation(values, max_lag), nan=1)
+        if max_lag is None:
+            faded = np.append(abs(curves.mean(0)) < FADED, True).argmax()
+            curves = curves[:, : max(2 * faded, LEAST_LAGS) + 1]
+        _curves(panel, np.arange(curves.shape[1]), curves)
+        panel.axhline(0, color=canvas.INK, linewidth=0.8, linestyle="--")
+        panel.set(xlabel="lag", ylabel="autocorrelation")
+    return ax
+
+
+def _rank_shares(values: np.ndarray, num_bins: int) -> np.ndarray:
+    """For each chain, its draws in each bin of ranks, over the mean of all chains."""
+    # Ties fall at random. A shared rank would make a discrete quantity lumpy however well it mixes.
+    shuffled = np.random.default_rng(0).permutation(values.size)
+    chains = shuffled[np.argsort(values.ravel()[shuffled])] // values.shape[1]
+    counts = np.stack(
+        [np.bincount(part, minlength=len(values)) for part in np.array_split(chains, num_bins)], 1
+    )
+    return counts / counts.mean(0)
+
+
+def _curves(ax: Axes, x: np.ndarray, curves: np.ndarray, linewidth: float = 1.2) -> None:
+    """A line for each chain while colours last. Beyond that, bands, the first chain and the oddest."""
+    style: dict[str, Any] = {"linewidth": linewidth, "marker": "o" if len(x) == 1 else None}
+    if len(curves) <= len(canvas.COLOURS):
+        for chain, curve in enumerate(curves):
+            ax.plot(x, curve, color=canvas.COLOURS[chain], alpha=0.8, label=f"{chain or 'chain 0'}", **style)
+    else:
+        windows = np.array_split(np.arange(len(x)), min(len(x), MAX_WINDOWS))
+        middles = [x[0], *(x[window].mean() for window in windows[1:-1]), x[-1]][: len(windows)]
+        quantiles = np.stack([np.quantile(curves[:, window], BANDS) for window in windows], -1)
+        for low, high in quantiles:
+            band = ax.fill_between(middles, low, high, color=canvas.BLUE, alpha=0.2, linewidth=0)
+        band.set_label(f"{len(curves):,} chains")
+        oddest = 1 + np.square(curves[1:] - curves.mean(0)).sum(1).argmax()
+        ax.plot(x, curves[0], color=canvas.INK, alpha=0.7, label="chain 0", **style)
+        ax.plot(x, curves[oddest], color=canvas.RED, alpha=0.8, label=f"oddest other: {oddest}", **style)
+    ax.margins(x=0)
+    ax.xaxis.set_major_locator(MaxNLocator(5, integer=True, steps=[1, 2, 5, 10]))
+    canvas.legend(ax)

@@ -1,0 +1,108 @@
+"""Histograms of single quantities, against their density or their prior."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.ticker import MaxNLocator
+
+from jaxmc.plot import bins, canvas
+from jaxmc.plot.density import Density, own_target
+from jaxmc.plot.quantities import MAX_QUANTITIES, Choice, Quantities
+
+PRIOR_REACH = 3
+"""A vague prior is shown for this many widths of the posterior on each side, which is then still a shape."""
+
+
+def histogram(
+    draws: Any,
+    log_density: Any = None,
+    *,
+    args: tuple[Any, ...] = (),
+    limits: Any = None,
+    names: Choice = None,
+    max_quantities: int = MAX_QUANTITIES,
+    ax: Any = None,
+) -> Any:
+    """Each quantity's histogram over all chains, under its density if that is known.
+
+    Args:
+        log_density: For a position of one or two numbers, `log_density(position, *args)` or a kernel. By
+            default that of a `Result`. Or a dictionary from names to marginal log densities. None needs its
+            constant: each curve is scaled to the mass of the bars under it.
+        limits: The range (low, high) to show, or one for each quantity.
+
+    The other arguments are those of `trace`.
+    """
+    quantities = Quantities(draws)
+    chosen = quantities.choose(names, max_quantities)
+    spans = [None] * len(chosen) if limits is None else bins.checked(limits, len(chosen))
+    edges = {name: bins.edges(chosen[name], span) for name, span in zip(chosen, spans, strict=True)}
+    curves = _densities(quantities, own_target(draws) if log_density is None else log_density, args, edges)
+    ax, axes = canvas.panels(ax, list(chosen))
+    for panel, (name, values) in zip(axes, chosen.items(), strict=True):
+        mass = _bars(panel, values, edges[name], canvas.BLUE, f"{values.size:,} draws")
+        if name in curves:
+            points, density = curves[name]
+            style = "o" if values.dtype.kind == "i" else "-"
+            panel.plot(points, mass * density, style, color=canvas.INK, markersize=3, label="density")
+        canvas.legend(panel)
+    return ax
+
+
+def prior_posterior(
+    prior: Any, posterior: Any, *, names: Choice = None, max_quantities: int = MAX_QUANTITIES, ax: Any = None
+) -> Any:
+    """Each quantity's histogram before and after the data, from draws of the prior and of the posterior.
+
+    The other arguments are those of `trace`.
+    """
+    after, quantities = Quantities(posterior).choose(names, max_quantities), Quantities(prior)
+    try:
+        before = {name: quantities.choose(name, 1)[name] for name in after}
+    except (KeyError, ValueError) as error:
+        raise ValueError(f"prior must have draws of each quantity of posterior. In prior: {error}") from error
+    ax, axes = canvas.panels(ax, list(after))
+    for panel, name in zip(axes, after, strict=True):
+        wide, narrow = bins.edges(before[name]), bins.edges(after[name])
+        _bars(panel, before[name], wide, canvas.ORANGE, f"prior, sd {before[name].std():.3g}")
+        _bars(panel, after[name], narrow, canvas.BLUE, f"posterior, sd {after[name].std():.3g}")
+        # However far apart they are, the view reaches the prior's bulk, so that a conflict is seen.
+        reach, (lower, upper) = PRIOR_REACH * np.ptp(narrow), np.quantile(before[name], [0.25, 0.75])
+        low, high = max(wide[0], min(narrow[0] - reach, upper)), min(wide[-1], max(narrow[-1] + reach, lower))
+        panel.set_xlim(min(low, narrow[0]), max(high, narrow[-1]))
+        canvas.legend(panel)
+    return ax
+
+
+def _bars(ax: Axes, values: np.ndarray, edges: np.ndarray, colour: str, label: str) -> float:
+    """Draw a histogram, and return the share of the draws that it shows."""
+    heights = bins.heights(values, edges)
+    ax.stairs(heights, edges, fill=True, facecolor=(colour, 0.4), edgecolor=colour, linewidth=1, label=label)
+    ax.set_ylabel("density")
+    ax.xaxis.set_major_locator(MaxNLocator(5, integer=values.dtype.kind == "i", min_n_ticks=1))
+    return float(heights @ np.diff(edges))
+
+
+def _densities(
+    quantities: Quantities, log_density: Any, args: tuple[Any, ...], edges: dict[str, np.ndarray]
+) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+    """The points and the density at them, for each quantity shown whose density is known."""
+    if log_density is None:
+        return {}
+    spans, curves = {name: (ends[0], ends[-1]) for name, ends in edges.items()}, {}
+    if isinstance(log_density, Mapping):
+        for group, function in log_density.items():
+            members = set(quantities.indices(group).tolist())
+            for name in (name for name in spans if quantities.indices(name)[0] in members):
+                density = Density(function, args, quantities.choose(name)[name])
+                curves[name] = density.on([spans[name]]).marginal(0)
+        return curves
+    density, every = Density(log_density, args, quantities.draws), quantities.choose(None)
+    whole = [bins.view(values, values[0, -1]) for values in every.values()]
+    whole = density.widened(whole) if len(whole) > 1 else whole
+    for axis, name in enumerate(every):
+        if name in spans:  # The other quantity is summed over all its range, whatever is shown of it.
+            curves[name] = density.on([*whole[:axis], spans[name], *whole[axis + 1 :]]).marginal(axis)
+    return curves

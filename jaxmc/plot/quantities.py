@@ -1,0 +1,104 @@
+"""The scalar quantities to plot, chosen by name from a result, a trace or bare draws."""
+
+import math
+import re
+import warnings
+from collections.abc import Iterable
+from typing import Any, TypeAlias
+
+import jax
+import numpy as np
+
+from jaxmc.core import arguments
+from jaxmc.core.module import PyTree
+from jaxmc.core.run import Trace
+from jaxmc.diagnostics.estimators import _each_array
+from jaxmc.diagnostics.names import Names
+from jaxmc.inference.result import Result
+
+Choice: TypeAlias = str | Iterable[str] | None
+
+MAX_QUANTITIES = 12
+"""Four rows of three panels fill a screen."""
+
+
+class Quantities:
+    """The scalars in a pytree of draws, numbered and named as in a summary."""
+
+    def __init__(self, source: Any) -> None:
+        draws = source.draws if isinstance(source, Result | Trace) else source
+        if not all(isinstance(x, int | float) or hasattr(x, "__array__") for x in jax.tree.leaves(draws)):
+            raise TypeError(
+                "draws must be a Result, a Trace, or a pytree of arrays shaped (chain, draw, ...), "
+                f"but is of type {type(source).__name__} and holds something else."
+            )
+        self.draws: PyTree = _each_array(np.asarray, draws)
+        self.names, self._leaves = Names(self.draws), jax.tree.leaves(self.draws)
+        if not any(leaf.size for leaf in self._leaves):
+            raise ValueError("draws holds no numbers, so there is nothing to plot.")
+        if len(shapes := {leaf.shape[:2] for leaf in self._leaves}) > 1:
+            raise ValueError(f"All draws must share (chain, draw) axes, but they have {sorted(shapes)}.")
+        self._firsts = np.cumsum([0, *(math.prod(leaf.shape[2:]) for leaf in self._leaves)])
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    def choose(self, names: Choice, most: int = MAX_QUANTITIES) -> dict[str, np.ndarray]:
+        """The (chain, draw) values of the first `most` quantities that `names` picks."""
+        indices = self.indices(names)
+        if len(indices) > arguments.count("max_quantities", most):
+            warnings.warn(
+                f"Showing the first {most} of {len(indices):,} quantities. Choose others with names=, as in "
+                f"names={self.names[indices[most]]!r}, or raise max_quantities.",
+                stacklevel=3,
+            )
+        return {self.names[index]: self._values(index) for index in indices[:most]}
+
+    def indices(self, names: Choice) -> np.ndarray:
+        """The numbers of the quantities that `names` picks, in the order asked for."""
+        if names is None:
+            return np.arange(len(self))
+        asked = list(names) if isinstance(names, Iterable) and not isinstance(names, str) else [names]
+        if not asked or not all(isinstance(name, str) for name in asked):
+            raise TypeError(f"names must be a name or a list, such as {self.names[0]!r}, but is {names!r}.")
+        found = np.concatenate([self._find(name) for name in asked])
+        return found[np.sort(np.unique(found, return_index=True)[1])]
+
+    def _find(self, name: str) -> np.ndarray:
+        # Names are matched leaf by leaf, since listing a million of them takes seconds.
+        bare = Names(jax.tree.map(lambda _: np.empty((0, 0)), self.draws))
+        stems, (stem, _, index) = [bare[leaf] for leaf in range(len(bare))], name.rpartition("[")
+        found = [
+            self._numbers(leaf).ravel() for leaf, own in enumerate(stems) if f"{own}.".startswith(f"{name}.")
+        ]
+        if not found and stem in stems and re.fullmatch(r"[-\d:, ]+]", index):
+            numbers = self._numbers(stems.index(stem))
+            try:
+                found = [np.ravel(numbers[tuple(map(_subscript, index[:-1].split(",")))])]
+            except (IndexError, TypeError, ValueError) as error:
+                raise ValueError(f"names has {name!r}, but {stem} has shape {numbers.shape}.") from error
+        if not sum(map(len, found)):
+            known = ", ".join(stems[:MAX_QUANTITIES]) + ", ..." * (len(stems) > MAX_QUANTITIES)
+            raise ValueError(f"No quantity is named {name!r}. The draws hold {known}.")
+        return np.concatenate(found)
+
+    def _numbers(self, leaf: int) -> np.ndarray:
+        return np.arange(*self._firsts[leaf : leaf + 2]).reshape(self._leaves[leaf].shape[2:])
+
+    def _values(self, index: int) -> np.ndarray:
+        leaf = int(np.searchsorted(self._firsts, index, "right")) - 1
+        array = self._leaves[leaf]
+        values = array[:, :, *np.unravel_index(index - self._firsts[leaf], array.shape[2:])]
+        values = values.astype(int if values.dtype.kind in "biu" else float)
+        if len(bad := np.argwhere(~np.isfinite(values))):
+            raise ValueError(
+                f"{self.names[index]} is not finite in {len(bad):,} draws, first in chain {bad[0, 0]} at "
+                f"draw {bad[0, 1]}. Leave it out with names=."
+            )
+        return values
+
+
+def _subscript(text: str) -> int | slice:
+    return (
+        slice(*(int(end) if end.strip() else None for end in text.split(":"))) if ":" in text else int(text)
+    )
