@@ -29,6 +29,10 @@ FPS, MAX_FPS = 6, 50
 """Slow enough to follow each proposal. Browsers slow down a GIF that asks for more than 50."""
 
 INCHES, DPI = 4.8, 100
+"""Three frames fit across a screen."""
+
+NUM_COLOURS, EXACT_COLOURS = 128, 12
+"""Enough for smooth lines, and for every flat area: the paper, the contours and the bars."""
 
 
 class Animation:
@@ -65,7 +69,7 @@ class Animation:
             path.write_text(self.to_html(fps=fps), encoding="utf-8")
         else:
             first, *rest = self._frames()
-            first.save(path, save_all=True, append_images=rest, duration=delay, loop=0, optimize=False)
+            first.save(path, save_all=True, append_images=rest, duration=delay, loop=0)
 
     def to_html(self, *, fps: float = FPS) -> str:
         """The text of the page."""
@@ -87,12 +91,18 @@ class Animation:
                 artist.set_animated(True)
             paper.draw()
             background = paper.copy_from_bbox(figure.bbox)
-            for frame in range(len(self)):
+
+            def picture(frame: int) -> Image.Image:
                 paper.restore_region(background)
                 self.show(frame)
                 for artist in moving:
                     figure.draw_artist(artist)
-                yield _indexed(Image.fromarray(np.asarray(paper.buffer_rgba())).convert("RGB"))
+                return Image.fromarray(np.asarray(paper.buffer_rgba())).convert("RGB")
+
+            # One palette keeps the background from flickering, and lets a GIF store only what changes.
+            palette = _palette(picture(-1))
+            for frame in range(len(self)):
+                yield picture(frame).quantize(palette=palette, dither=Image.Dither.NONE)
         finally:
             for artist in moving:
                 artist.set_animated(False)
@@ -140,12 +150,22 @@ def _new_axes() -> np.ndarray:
     """On a figure that pyplot does not know, so that a notebook shows no still beside the film."""
     figure = Figure((INCHES, INCHES), DPI)
     margins = {"left": 0.14, "right": 0.98, "bottom": 0.1, "top": 0.9, "wspace": 0.03, "hspace": 0.03}
-    cells = figure.add_gridspec(2, 2, width_ratios=(5, 1), height_ratios=(1, 5), **margins)  # type: ignore[arg-type]
+    cells = figure.add_gridspec(2, 2, width_ratios=(5, 1), height_ratios=(1, 5), **margins)
     return np.array([figure.add_subplot(cells[place]) for place in [(1, 0), (0, 0), (1, 1)]])
 
 
-def _indexed(frame: Image.Image) -> Image.Image:
-    return frame.quantize(128, Image.Quantize.FASTOCTREE)
+def _palette(picture: Image.Image) -> Image.Image:
+    """Colours that cover those of a picture."""
+    # The commonest are kept exactly. Otherwise the pale contours merge with the greys of text.
+    pixels = np.asarray(picture).reshape(-1, 3)
+    _, first, counts = np.unique(pixels @ 256 ** np.arange(3), return_index=True, return_counts=True)
+    common = pixels[first[np.argsort(-counts)[:EXACT_COLOURS]]]
+    palette = picture.quantize(NUM_COLOURS - EXACT_COLOURS, Image.Quantize.MAXCOVERAGE)
+    others = np.reshape(palette.getpalette() or [], (-1, 3))
+    # Pillow looks colours up to six bits, so a near twin could take the place of an exact one.
+    distinct = abs(others[:, None] - common).max(-1).min(-1) > 8
+    palette.putpalette(np.vstack([common, others[distinct]]).ravel().tolist())
+    return palette
 
 
 def _delay(fps: float) -> int:

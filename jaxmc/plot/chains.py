@@ -56,7 +56,11 @@ def rank(draws: Any, *, names: Choice = None, max_quantities: int = MAX_QUANTITI
     for panel, values in zip(axes, chosen.values(), strict=True):
         _curves(panel, corners, _rank_shares(values, num_bins).repeat(2, axis=1))
         panel.axhline(1, color=canvas.INK, linewidth=0.8, linestyle="--")
-        panel.set(xlabel="rank among all chains (%)", ylabel="count / expected", ylim=(0, None))
+        panel.set(
+            xlabel="rank among all chains (%)",
+            ylabel="count / expected",
+            ylim=(0, max(2, panel.get_ylim()[1])),
+        )
     return ax
 
 
@@ -78,7 +82,7 @@ def autocorrelation(
     for panel, values in zip(axes, chosen.values(), strict=True):
         curves = np.nan_to_num(estimators.autocorrelation(values, max_lag), nan=1)
         if max_lag is None:
-            faded = np.append(abs(curves.mean(0)) < FADED, True).argmax()
+            faded = int(np.append(abs(curves.mean(0)) < FADED, True).argmax())
             curves = curves[:, : max(2 * faded, LEAST_LAGS) + 1]
         _curves(panel, np.arange(curves.shape[1]), curves)
         panel.axhline(0, color=canvas.INK, linewidth=0.8, linestyle="--")

@@ -24,7 +24,7 @@ MASSES, SHADES = (0.995, 0.95, 0.8, 0.5), ("#eef4fa", "#d9e7f4", "#bcd5eb", "#98
 """The mass inside each contour, and its colour: pale, so that a path shows on top."""
 
 FAINT, GROWTH, MAX_GROWTHS = 0.02, 0.25, 12
-"""A view grows by a quarter wherever its edge is over 2% of the peak. A flat density must not grow for ever."""
+"""A view grows by a quarter where its edge is over 2% of the peak, but not for ever on a flat density."""
 
 
 class Grid(NamedTuple):
@@ -105,31 +105,42 @@ class Density:
         ]
         try:
             with jax.enable_x64(self._x64):
-                return np.asarray(self._compiled(self._target, structure.unflatten(parts)), float)
+                return np.asarray(self._compiled(self._target, jax.tree.unflatten(structure, parts)), float)
         except _NEEDS_A_VALUE:  # As for the densities of scipy.stats.
             function, args = self._target.log_density, self._target.args
             with np.errstate(all="ignore"):
-                values = [function(structure.unflatten(row), *args) for row in zip(*parts, strict=True)]
+                values = [
+                    function(jax.tree.unflatten(structure, row), *args) for row in zip(*parts, strict=True)
+                ]
         if np.size(values) != len(rows):
             raise ValueError(f"log_density must return a scalar, but returned shape {np.shape(values[0])}.")
         return np.asarray(values, float)
 
 
 def own_target(source: Any) -> Target | None:
-    """The kernel of a result, if its draws are positions with few enough numbers to draw their density."""
+    """The kernel of a result, if its draws are real positions that have a density to draw."""
     if not isinstance(source, Result):
         return None
-    last, positions = [leaf[:, -1] for leaf in jax.tree.leaves(source.draws)], source.state.position
-    recorded = jax.tree.structure(source.draws) != jax.tree.structure(positions) or not all(
-        map(np.array_equal, last, jax.tree.leaves(positions))
+    state, last = source.state, jax.tree.map(lambda leaf: leaf[:, -1], source.draws)
+    # Otherwise the draws are what `record` made of the positions.
+    same = jax.tree.map(np.shape, last) == jax.tree.map(np.shape, state.position) and jax.tree.all(
+        jax.tree.map(np.allclose, last, state.position)
     )
-    return None if recorded or sum(leaf[0].size for leaf in last) not in POINTS else source.kernel
+    size = _size(state.position) // len(state.log_density)
+    real = jax.tree.all(source.kernel.real_leaves(state.position)) and _size(state.free) == _size(
+        state.position
+    )
+    return source.kernel if same and real and size in POINTS else None
+
+
+def _size(tree: PyTree) -> int:
+    return sum(map(np.size, jax.tree.leaves(tree)))
 
 
 def _supported(target: Target, position: PyTree) -> jax.Array:
     """The log density on the user's scale, with no Jacobian, and -inf outside the constraints."""
     free = target.unconstrain(position)
-    if sum(map(jnp.size, jax.tree.leaves(free))) < sum(map(jnp.size, jax.tree.leaves(position))):
+    if _size(free) < _size(position):
         raise ValueError("A constraint ties these quantities together, so they have no density to draw.")
     inside = jnp.array([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(free)]).all()
     return jnp.where(inside, target.replace(constraints=None).free_log_density(position), -jnp.inf)

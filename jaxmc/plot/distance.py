@@ -14,7 +14,7 @@ from jaxmc.plot import canvas
 from jaxmc.plot.finite import check_chain
 
 MAX_STATES, MAX_POINTS = 1024, 100
-"""From the worst start each point of the curve is a product of dense matrices. These take several seconds."""
+"""From the worst start each point is a product of dense matrices. These limits cost 10 to 20 seconds."""
 
 LEAST_STEPS, MIXING_TIMES = 10, 3
 """By default the curve runs for three mixing times, by when it is nearly flat, and for at least ten steps."""
@@ -59,7 +59,7 @@ def _exact(chain: MarkovChain, eps: float, start: Any, num_steps: int | None, ax
     most = MAX_STATES if start is None or num_steps is None else math.inf
     check_chain(chain, most, "For the curve from one start, pass start= and num_steps=.")
     small = chain.num_states <= MAX_STATES
-    time = chain.mixing_time(eps, start) if small else None
+    time: Any = chain.mixing_time(eps, start) if small else None
     if num_steps is None:
         num_steps = max(MIXING_TIMES * (chain.period() if time == math.inf else time), LEAST_STEPS)
     thin = -(-num_steps // MAX_POINTS)

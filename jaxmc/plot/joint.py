@@ -18,7 +18,7 @@ from jaxmc.plot.quantities import Choice, Quantities
 MAX_PAIRED = 6
 """Their 21 panels fill a screen."""
 
-MAX_DOTS, MAX_DIVERGENCES = 3000, 500
+MAX_DOTS, MAX_DIVERGENCES = 5000, 500
 """More dots than this merge into a blot."""
 
 CELLS = 50
@@ -91,7 +91,7 @@ def walk(
     *,
     args: tuple[Any, ...] = (),
     num_chains: int = 3,
-    num_draws: int = 100,
+    num_draws: int = 60,
     limits: Any = None,
     names: Choice = None,
     ax: Any = None,

@@ -7,6 +7,9 @@ from scipy.spatial.distance import pdist, squareform
 RING = 6
 """Up to this many states go round a circle, where no arrow passes through a third state."""
 
+ROOM = 0.6
+"""The least distance between two states, in links."""
+
 SWEEPS = 300
 """Of stress majorisation. A lattice of 200 states has straightened by then."""
 
@@ -36,6 +39,9 @@ def layout(linked: np.ndarray) -> np.ndarray:
         along = along if along[0] < along[-1] else 1 - along
         angles, radius = np.pi * (1.35 - 1.7 * along), np.ptp(points[:, 0]) / (1.7 * np.pi) + points[:, 1]
         return radius[:, None] * np.stack([np.cos(angles), np.sin(angles)], 1)
+    for _ in range(SWEEPS):  # States with the same neighbours would otherwise overlap.
+        gaps = pdist(points)
+        points = points + _laplacian(squareform(np.maximum(ROOM / gaps - 1, 0))) @ points / 4
     return points
 
 

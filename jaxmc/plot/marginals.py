@@ -39,10 +39,14 @@ def histogram(
     chosen = quantities.choose(names, max_quantities)
     spans = [None] * len(chosen) if limits is None else bins.checked(limits, len(chosen))
     edges = {name: bins.edges(chosen[name], span) for name, span in zip(chosen, spans, strict=True)}
-    curves = _densities(quantities, own_target(draws) if log_density is None else log_density, args, edges)
+    curves = _densities(
+        quantities, own_target(draws) if log_density is None else log_density, args, edges, limits is None
+    )
     ax, axes = canvas.panels(ax, list(chosen))
     for panel, (name, values) in zip(axes, chosen.items(), strict=True):
         mass = _bars(panel, values, edges[name], canvas.BLUE, f"{values.size:,} draws")
+        if outside := round((1 - mass) * values.size):
+            panel.patches[-1].set_label(f"{values.size:,} draws ({outside:,} outside)")
         if name in curves:
             points, density = curves[name]
             style = "o" if values.dtype.kind == "i" else "-"
@@ -68,10 +72,11 @@ def prior_posterior(
         wide, narrow = bins.edges(before[name]), bins.edges(after[name])
         _bars(panel, before[name], wide, canvas.ORANGE, f"prior, sd {before[name].std():.3g}")
         _bars(panel, after[name], narrow, canvas.BLUE, f"posterior, sd {after[name].std():.3g}")
-        # However far apart they are, the view reaches the prior's bulk, so that a conflict is seen.
-        reach, (lower, upper) = PRIOR_REACH * np.ptp(narrow), np.quantile(before[name], [0.25, 0.75])
-        low, high = max(wide[0], min(narrow[0] - reach, upper)), min(wide[-1], max(narrow[-1] + reach, lower))
-        panel.set_xlim(min(low, narrow[0]), max(high, narrow[-1]))
+        low, high = narrow[[0, -1]] + PRIOR_REACH * np.ptp(narrow) * np.array([-1, 1])
+        lower, upper = np.quantile(before[name], [0.25, 0.75])
+        if lower < high and low < upper:  # Otherwise the two conflict, and that must be seen in full.
+            panel.set_xlim(np.clip(panel.get_xlim(), low, high))
+        panel.set_ylim(bottom=-0.02 * panel.get_ylim()[1])  # A flat prior would hide behind the axis.
         canvas.legend(panel)
     return ax
 
@@ -86,7 +91,7 @@ def _bars(ax: Axes, values: np.ndarray, edges: np.ndarray, colour: str, label: s
 
 
 def _densities(
-    quantities: Quantities, log_density: Any, args: tuple[Any, ...], edges: dict[str, np.ndarray]
+    quantities: Quantities, log_density: Any, args: tuple[Any, ...], edges: dict[str, np.ndarray], widen: bool
 ) -> dict[str, tuple[np.ndarray, np.ndarray]]:
     """The points and the density at them, for each quantity shown whose density is known."""
     if log_density is None:
@@ -100,9 +105,9 @@ def _densities(
                 curves[name] = density.on([spans[name]]).marginal(0)
         return curves
     density, every = Density(log_density, args, quantities.draws), quantities.choose(None)
-    whole = [bins.view(values, values[0, -1]) for values in every.values()]
-    whole = density.widened(whole) if len(whole) > 1 else whole
+    whole = density.widened([tuple(bins.edges(values)[[0, -1]]) for values in every.values()])
     for axis, name in enumerate(every):
         if name in spans:  # The other quantity is summed over all its range, whatever is shown of it.
-            curves[name] = density.on([*whole[:axis], spans[name], *whole[axis + 1 :]]).marginal(axis)
+            shown = whole[axis] if widen else spans[name]
+            curves[name] = density.on([*whole[:axis], shown, *whole[axis + 1 :]]).marginal(axis)
     return curves

@@ -33,7 +33,7 @@ show(0);
 
 
 def page(frames: Iterable[Image], title: str, delay: int) -> str:
-    """A player with a pause button and a slider. `delay` is in milliseconds. Without scripts, the last frame."""
+    """A player with a slider, `delay` milliseconds a frame. Without scripts it shows the last frame."""
     sources = list(map(_source, frames))
     return _PAGE.substitute(
         title=html.escape(title),

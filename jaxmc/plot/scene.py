@@ -45,7 +45,7 @@ class Scene:
         self._edges, self._bars = [], []
         for axis, (name, side) in enumerate(zip(columns, (top, right), strict=True)):
             along, across = ("x", "y") if axis == 0 else ("y", "x")
-            edges, (points, density) = bins.edges(self._columns[axis], spans[axis], BINS), grid.marginal(axis)
+            edges, (points, density) = bins.edges(self._columns[axis], most=BINS), grid.marginal(axis)
             orientation = "vertical" if axis == 0 else "horizontal"
             bars = side.stairs(
                 0 * edges[1:], edges, orientation=orientation, fill=True, color=canvas.BLUE, alpha=0.5
@@ -60,7 +60,8 @@ class Scene:
         def line(name: str, style: str, colour: str, **options: Any) -> Line2D:
             return main.plot([], [], style, color=colour, gid=name, **options)[0]
 
-        self._earlier = line("draws", ".", canvas.BLUE, markersize=3, markeredgewidth=0, alpha=0.6)
+        dot = np.clip(120 / len(picked) ** 0.5, 3, 7)
+        self._earlier = line("draws", ".", canvas.BLUE, markersize=dot, markeredgewidth=0, alpha=0.6)
         self._trail = line("trail", "-", canvas.INK, linewidth=0.8, alpha=0.6)
         self._tried = line("tried", "o", canvas.ORANGE, markersize=4, markeredgewidth=0)
         self._taken = line("accepted", "o-", canvas.GREEN, linewidth=2, markersize=8, markevery=[-1])

@@ -12,7 +12,7 @@ from jaxmc.plot import canvas
 from jaxmc.plot.finite import check_chain
 
 MAX_STATES = 2000
-"""All the eigenvalues of a larger chain take more than several seconds."""
+"""All the eigenvalues of a dense chain of this size take about ten seconds, and the cost is cubic."""
 
 MAX_DISCS = 10
 """The discs of a stochastic matrix are nested, so a few, with the largest, show their union."""

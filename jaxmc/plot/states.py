@@ -1,11 +1,12 @@
 """A finite chain as circles and arrows."""
 
+import textwrap
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.colors import to_rgba
+from matplotlib.colors import to_rgb
 from matplotlib.patches import Circle, FancyArrowPatch
 from matplotlib.path import Path
 from scipy.spatial.distance import pdist
@@ -43,11 +44,13 @@ def graph(chain: MarkovChain, *, positions: Any = None, ax: Any = None) -> Axes:
     points = (layout(linked) if positions is None else _given(chain, positions)) @ np.array([1, 1j])
     extent = max(np.ptp(points.real), np.ptp(points.imag)) or 1.0
     gaps = abs(points[:, None] - points) + np.diag(np.full(len(points), extent))
-    radius = min(0.3 * np.quantile(gaps.min(1), 0.25), 0.13 * extent)
+    radius = min(
+        (0.22 if len(arrows) <= MAX_NUMBERED else 0.3) * np.quantile(gaps.min(1), 0.25), 0.13 * extent
+    )
 
     ax = canvas.single(ax, (6.0, 5.6))
     low, high = complex(points.real.min(), points.imag.min()), complex(points.real.max(), points.imag.max())
-    margin = radius * (3 if matrix.diagonal().any() else 1.5)
+    margin = radius * (3.2 if matrix.diagonal().any() else 1.5)
     ax.set(xlim=(low.real - margin, high.real + margin), ylim=(low.imag - margin, high.imag + margin))
     ax.set_aspect("equal")
     ax.set_axis_off()
@@ -57,10 +60,13 @@ def graph(chain: MarkovChain, *, positions: Any = None, ax: Any = None) -> Axes:
     _circles(ax, chain, points, radius, radius * scale)
     for source, target in arrows[::-1]:
         if source == target:
-            curve = _loop(points, source, linked, radius)
+            curve, along = _loop(points, source, linked, radius), 0.5
         else:
             curve = _arc(points[source], points[target], radius, BEND * linked[target, source])
-        _arrow(ax, curve, matrix[source, target], radius * scale, len(arrows))
+            along = 0.42  # Short of the middle, where the diagonals of a ring cross.
+        _arrow(
+            ax, curve, matrix[source, target], radius * scale, along if len(arrows) <= MAX_NUMBERED else None
+        )
     if len(arrows) < len(possible):
         ax.set_title(f"The likeliest {len(arrows):,} of {len(possible):,} transitions", fontsize="medium")
     return ax
@@ -88,10 +94,12 @@ def _circles(ax: Axes, chain: MarkovChain, points: np.ndarray, radius: float, si
     }
     for state, point in zip(chain.states, points, strict=True):
         colour, centre = colours.get(state, canvas.GREY), (point.real, point.imag)
-        ax.add_patch(Circle(centre, radius, facecolor=to_rgba(colour, 0.25), edgecolor=colour))
+        tint = 0.75 + 0.25 * np.array(to_rgb(colour))  # Opaque, to cover the arrows that pass behind.
+        ax.add_patch(Circle(centre, radius, facecolor=tuple(tint), edgecolor=colour, zorder=2))
         if len(points) <= MAX_NAMED:
-            name = canvas.shortened(state, 18)
-            font = np.clip(3 * size / max(len(name), 2.5), 6, 12)  # A letter is about 0.6 of it wide.
+            lines = textwrap.wrap(canvas.shortened(state, 24), 9, break_long_words=False) or [""]
+            font = np.clip(3 * size / max(2.5, *map(len, lines)), 6, 12)  # A letter is about 0.6 of it wide.
+            name = "\n".join(lines)
             ax.text(*centre, name, ha="center", va="center", fontsize=font, zorder=4, **canvas.LITERAL)
 
 
@@ -114,8 +122,9 @@ def _loop(points: np.ndarray, state: int, linked: np.ndarray, radius: float) -> 
     )
 
 
-def _arrow(ax: Axes, curve: np.ndarray, chance: float, size: float, num_arrows: int) -> None:
-    numbered, weight = num_arrows <= MAX_NUMBERED, min(size / 15, 1)
+def _arrow(ax: Axes, curve: np.ndarray, chance: float, size: float, along: float | None) -> None:
+    """Draw an arrow, with its chance a share `along` of the way, or else shaded by it."""
+    weight = min(size / 15, 1)
     path = Path(np.stack([curve.real, curve.imag], 1), [Path.MOVETO, *[Path.CURVE4] * 3])
     arrow = FancyArrowPatch(
         path=path,
@@ -123,11 +132,10 @@ def _arrow(ax: Axes, curve: np.ndarray, chance: float, size: float, num_arrows: 
         mutation_scale=4 + 10 * weight,
         linewidth=0.4 + (0.3 + 2 * chance) * weight,
         color=canvas.INK,
-        alpha=1 if numbered else 0.2 + 0.7 * chance**0.5,
+        alpha=0.2 + 0.7 * chance**0.5 if along is None else 1,
     )
     ax.add_artist(arrow)  # Unlike add_patch, it does not measure the curve to rescale the axes.
-    if numbered:
-        along = 0.42  # Short of the middle, where the diagonals of a ring cross.
+    if along is not None:
         place = curve @ (np.array([1, 3, 3, 1]) * along ** np.arange(4) * (1 - along) ** np.arange(3, -1, -1))
         box = {"boxstyle": "round,pad=0.12", "facecolor": "white", "linewidth": 0}
         font = 6 + 3.5 * weight

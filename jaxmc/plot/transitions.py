@@ -44,7 +44,7 @@ def matrix(chain: MarkovChain, *, log: bool = False, ax: Any = None) -> Axes:
     ax.figure.colorbar(image, ax=ax, shrink=0.8, label=label)
     ax.set(xlabel="to", ylabel="from", xlim=(-0.5, size - 0.5), ylim=(size - 0.5, -0.5))
     ticks = np.arange(size) if size <= MAX_NAMED else canvas.spaced(size, 9)
-    names = [canvas.shortened(chain.states[tick], 18) for tick in ticks]
+    names = [canvas.shortened(chain.states[tick], 18) for tick in ticks.tolist()]
     crowded = len(names) * (max(map(len, names)) + 1) > 48  # The letters that fit along the axis.
     text = {"fontsize": "small" if size > MAX_NUMBERED else "medium", **canvas.LITERAL}
     ax.set_xticks(ticks, names, rotation=90 * crowded, **text)
