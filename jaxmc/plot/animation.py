@@ -161,10 +161,10 @@ def _palette(picture: Image.Image) -> Image.Image:
     _, first, counts = np.unique(pixels @ 256 ** np.arange(3), return_index=True, return_counts=True)
     common = pixels[first[np.argsort(-counts)[:EXACT_COLOURS]]]
     palette = picture.quantize(NUM_COLOURS - EXACT_COLOURS, Image.Quantize.MAXCOVERAGE)
-    others = np.reshape(palette.getpalette() or [], (-1, 3))
-    # Pillow looks colours up to six bits, so a near twin could take the place of an exact one.
-    distinct = abs(others[:, None] - common).max(-1).min(-1) > 8
-    palette.putpalette(np.vstack([common, others[distinct]]).ravel().tolist())
+    colours = np.vstack([common, np.reshape(palette.getpalette() or [], (-1, 3))]).astype(int)
+    # Pillow looks colours up to six bits, so a later near twin could take the place of an exact one.
+    twins = np.tril(abs(colours[:, None] - colours).max(-1) <= 8, -1).any(1)
+    palette.putpalette(colours[~twins].ravel().tolist())
     return palette
 
 
