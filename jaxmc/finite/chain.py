@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 from jaxmc.finite import (
     balance,
     cuts,
+    display,
     equilibrium,
     evolution,
     fitting,
@@ -38,6 +39,8 @@ class MarkovChain(Chain):
         shown = ", ".join(map(repr, self.states[:6])) + ", ..." * (self.num_states > 6)
         kind = "sparse, " * isinstance(self._stored, Sparse)
         return f"<MarkovChain: {kind}{self.num_states:,} states: {shown}>"
+
+    _repr_html_ = display.html
 
     from_weights: ClassVar[Any] = classmethod(sources.from_weights)
     from_graph: ClassVar[Any] = classmethod(sources.from_graph)

@@ -2,13 +2,16 @@
 
 from collections.abc import Iterator, Mapping
 from functools import partial
+from typing import Any
 
 import numpy as np
 
+from jaxmc.core import markup
 from jaxmc.core.module import PyTree
+from jaxmc.core.optional import require
 from jaxmc.diagnostics import series
-from jaxmc.diagnostics.names import Names
 from jaxmc.diagnostics.series import MIN_DRAWS, Series, Statistic
+from jaxmc.inference.coordinates import labelled_names
 from jaxmc.inference.mixing import tabulate
 
 _ESTIMATES: dict[str, Statistic] = {
@@ -27,15 +30,21 @@ _DIAGNOSTICS: dict[str, Statistic] = {
 class Summary(Mapping[str, np.ndarray]):
     """Columns by name, each with one entry for each of `names`. `str` gives the table."""
 
-    def __init__(self, draws: PyTree, num_draws: int, footer: str, max_rows: int | None) -> None:
+    def __init__(
+        self,
+        draws: PyTree,
+        num_draws: int,
+        footer: str,
+        max_rows: int | None,
+        annotations: Mapping[str, Any] | None = None,
+    ) -> None:
         statistics = _ESTIMATES | (_DIAGNOSTICS if num_draws >= MIN_DRAWS else {})
         varies, *columns = tabulate(draws, [series.varies, *statistics.values()])
         self._columns = {
             name: column if name in _ESTIMATES else np.where(varies == 1, column, np.nan)
             for name, column in zip(statistics, columns, strict=True)
         }
-        names = Names(draws)
-        self.names = [names[index] for index in range(len(names))]
+        self.names = labelled_names(draws, annotations or {})
         self._footer, self._max_rows = footer, max_rows
 
     def __getitem__(self, column: str) -> np.ndarray:
@@ -51,13 +60,26 @@ class Summary(Mapping[str, np.ndarray]):
         return f"<Summary of {len(self.names)} quantities>"
 
     def __str__(self) -> str:
-        shown = self.names[: self._max_rows]
-        rows = [["", *self], *([name, *(self._cell(c, row) for c in self)] for row, name in enumerate(shown))]
+        rows = self._rows()
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = ["  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows]
-        if hidden := len(self.names) - len(shown):
-            lines.append(f"... and {hidden:,} more: pass max_rows=None to see them")
-        return "\n".join([*lines, "", self._footer])
+        return "\n".join([*lines, *self._omitted(), "", self._footer])
+
+    def _repr_html_(self) -> str:
+        header, *rows = self._rows()
+        return markup.table(header, rows) + markup.paragraphs([*self._omitted(), *self._footer.splitlines()])
+
+    def to_pandas(self) -> Any:
+        """A `pandas.DataFrame` of every row, unrounded, indexed by `names`."""
+        return require("pandas", "to_pandas").DataFrame(self._columns, index=self.names)
+
+    def _rows(self) -> list[list[str]]:
+        shown = self.names[: self._max_rows]
+        return [["", *self], *([name, *(self._cell(c, row) for c in self)] for row, name in enumerate(shown))]
+
+    def _omitted(self) -> list[str]:
+        hidden = len(self.names) - len(self.names[: self._max_rows])
+        return [f"... and {hidden:,} more: pass max_rows=None to see them"] if hidden else []
 
     def _cell(self, column: str, row: int) -> str:
         value, sd = self[column][row], self["sd"][row]

@@ -1,0 +1,28 @@
+"""A chain in a notebook."""
+
+import numpy as np
+
+from jaxmc.core import markup
+from jaxmc.core.arguments import is_traced
+from jaxmc.finite.base import Chain
+from jaxmc.finite.sparse import Sparse
+
+MOST_STATES = 12
+"""About as many columns as fit the width of a notebook."""
+
+
+def html(chain: Chain) -> str | None:
+    """The top left of the matrix with its labels. None, for the plain repr, if there is no one matrix."""
+    rows = chain._stored
+    if is_traced(rows) or len(rows.shape) != 2:
+        return None
+    shown = min(chain.num_states, MOST_STATES)
+    corner = rows[tuple(np.indices((shown, shown)).reshape(2, -1))]
+    labels = [str(state) for state in chain.states[:shown]]
+    body = [
+        [label, *(f"{chance:.3g}" for chance in row)]
+        for label, row in zip(labels, np.reshape(corner, (shown, shown)), strict=True)
+    ]
+    title = f"MarkovChain: {'sparse, ' * isinstance(rows, Sparse)}{chain.num_states:,} states"
+    title += f", of which the first {shown} are shown" * (shown < chain.num_states)
+    return markup.paragraphs([title]) + markup.table(["from \\ to", *labels], body)
