@@ -1,0 +1,126 @@
+"""A traced function, parted from its data, so that the same operations on new data are not compiled again."""
+
+import functools
+import hashlib
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple, Self
+
+import jax
+import numpy as np
+from jax.extend.core import Literal
+from jax.interpreters.partial_eval import dce_jaxpr
+
+from jaxmc.core.dependence import hoisted
+from jaxmc.core.module import PyTree
+
+
+class Needs(NamedTuple):
+    """What an output is computed from."""
+
+    data: bool
+    position: bool
+
+
+class Program:
+    """`program(position, data)`. Programs with the same operations are equal, and so share JAX's caches."""
+
+    def __init__(
+        self, function: Callable[[PyTree], PyTree], position: PyTree, jaxpr: Any, shapes: PyTree
+    ) -> None:
+        self._function, self._jaxpr, self.shapes = function, jaxpr, shapes
+        self.position = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), position)
+        self._num_data = len(jaxpr.invars) - len(jax.tree.leaves(position))
+
+    def __call__(self, position: PyTree, data: Sequence[Any]) -> PyTree:
+        if _types(position) != _types(self.position):
+            return self._function(position)  # `sample` has moved to float64, and the trace holds float32.
+        outputs = jax.core.eval_jaxpr(self._jaxpr, (), *data, *jax.tree.leaves(position))
+        return jax.tree.unflatten(jax.tree.structure(self.shapes), outputs)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Program) and self._identity == other._identity
+
+    def __hash__(self) -> int:
+        return hash(self._identity)
+
+    def needs(self) -> dict[str, Needs]:
+        """What each entry of a dictionary of outputs needs."""
+        names, num_data = sorted(self.shapes), self._num_data
+        used = {name: dce_jaxpr(self._jaxpr, [name == other for other in names])[1] for name in names}
+        return {name: Needs(any(flags[:num_data]), any(flags[num_data:])) for name, flags in used.items()}
+
+    @functools.cached_property
+    def _identity(self) -> tuple[Any, ...]:
+        jaxpr = self._jaxpr
+        if getattr(self.shapes, "shape", None) == ():
+            # A custom derivative may hold data of its own, which show only once it is traced.
+            data = [jax.ShapeDtypeStruct(x.aval.shape, x.aval.dtype) for x in jaxpr.invars[: self._num_data]]
+            both = jax.value_and_grad(lambda *given: self(*given), allow_int=True)
+            with suppress(NotImplementedError, TypeError, ValueError):  # Then no kernel differentiates it.
+                jaxpr = jax.make_jaxpr(both)(self.position, data)
+        return _types(self.position), jax.tree.structure(self.shapes), str(jaxpr), *_unprinted(jaxpr)
+
+
+class Bound:
+    """A program with its data, as a function of the position. Two are equal if both of these are."""
+
+    def __init__(self, program: Program, data: Sequence[Any]) -> None:
+        self.program, self.data = program, data
+
+    @classmethod
+    def of(cls, function: Callable[[PyTree], PyTree], position: PyTree) -> Self:
+        """Trace `function` afresh, and keep the operations that it needs, with a copy of what they read."""
+        # A trace fixes the precision of matrix products, so it must be the one that a `Target` would ask for.
+        with jax.default_matmul_precision(jax.default_matmul_precision.value or "highest"):
+            jaxpr, constants, shapes = hoisted(lambda position: function(position), position)
+        keep = [False] * len(constants) + [True] * len(jax.tree.leaves(position))
+        jaxpr, used = dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=keep)
+        data = [x if isinstance(x, jax.Array) else np.array(x) for x in itertools.compress(constants, used)]
+        return cls(Program(function, position, jaxpr, shapes), data)
+
+    def __call__(self, position: PyTree) -> PyTree:
+        return self.program(position, self.data)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Bound) and self._identity == other._identity
+
+    def __hash__(self) -> int:
+        return hash(self._identity)
+
+    def part(self, index: int) -> Self:
+        """One of the outputs, with only the operations and the data that it needs."""
+        return self.of(lambda position: self(position)[index], self.program.position)
+
+    @functools.cached_property
+    def _identity(self) -> tuple[Any, ...]:
+        return self.program, *map(digest, self.data)
+
+
+def digest(array: Any) -> tuple[Any, ...]:
+    """What tells an array from any other."""
+    if isinstance(array, jax.Array) and jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key):
+        array = jax.random.key_data(array)
+    array = np.asarray(array)
+    return array.shape, array.dtype, hashlib.sha256(array.tobytes()).digest()
+
+
+def _types(position: PyTree) -> tuple[Any, tuple[Any, ...]]:
+    leaves, structure = jax.tree.flatten(position)
+    return structure, tuple((leaf.shape, leaf.dtype) for leaf in leaves)
+
+
+def _unprinted(jaxpr: Any) -> Iterator[Any]:
+    """Whatever decides the values of a jaxpr but does not show in its text."""
+    yield from map(digest, getattr(jaxpr, "consts", ()))
+    jaxpr = getattr(jaxpr, "jaxpr", jaxpr)
+    operands = [*jaxpr.outvars, *(var for equation in jaxpr.eqns for var in equation.invars)]
+    yield from (digest(var.val) for var in operands if isinstance(var, Literal))
+    for equation in jaxpr.eqns:
+        if "callback" in equation.primitive.name:
+            yield object()  # Python code that may hold data of its own, so this equals no other program.
+        for value in equation.params.values():
+            for inner in value if isinstance(value, tuple) else (value,):
+                if hasattr(inner, "eqns"):
+                    yield from _unprinted(inner)

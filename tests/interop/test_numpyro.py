@@ -1,0 +1,131 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+import pytest
+from numpyro.contrib.control_flow import scan
+from numpyro.infer import MCMC, NUTS
+from scipy import stats
+
+from jaxmc.inference.export import to_arviz
+from jaxmc.interop.numpyro import sample_numpyro
+from tests.interop.models import SOURCES, TOWNS, dataset, numpyro_model
+from tests.interop.support import assert_arviz_works, assert_same_posterior, exact_log_likelihood
+from tests.support import assert_follows, assert_mean
+
+OPTIONS = {"key": jax.random.key(0), "progress": False}
+LABELS = {"dims": {"weights": ["source"]}, "coords": {"town": TOWNS, "source": SOURCES}}
+
+
+@pytest.fixture(scope="module")
+def result():
+    return sample_numpyro(numpyro_model, *dataset(), target_ess=2000, **LABELS, **OPTIONS)
+
+
+def test_the_posterior_is_that_of_numpyros_own_sampler(result):
+    @jax.jit  # One program, where NumPyro would compile each operation of its set-up apart.
+    def theirs(key):
+        mcmc = MCMC(NUTS(numpyro_model), num_warmup=500, num_samples=8000, progress_bar=False)
+        mcmc.run(key, *dataset())
+        return mcmc.get_samples(group_by_chain=True)
+
+    assert_same_posterior(result, theirs(jax.random.key(0)))
+
+
+def test_arviz_works_on_it(result):
+    assert_arviz_works(result, dataset())
+
+
+def test_new_data_compile_nothing_and_change_no_earlier_result(result, compilations):
+    data = dataset(1)
+    first = sample_numpyro(numpyro_model, *data, **OPTIONS)
+    data[2][:] += 1
+    second = sample_numpyro(numpyro_model, *data, **OPTIONS)
+    assert not compilations
+    assert second.draws["level"].mean() - first.draws["level"].mean() == pytest.approx(1, abs=0.03)
+    found = first.annotations["log_likelihood"](first.draws)["y"]
+    np.testing.assert_allclose(found, exact_log_likelihood(first.draws, dataset(1)), atol=1e-4)
+    np.testing.assert_array_equal(first.annotations["observed_data"]["y"], dataset(1)[2])
+
+
+def walk(name="x"):
+    scan(lambda x, _: (numpyro.sample(name, dist.Normal(x, 1)), None), 0.0, None, length=2)
+
+
+def test_awkward_sites(compilations):
+    def model(y, *, design):
+        walk("walk/x")
+        top = numpyro.sample("top", dist.ImproperUniform(dist.constraints.positive, (), ()))
+        numpyro.factor("prior", 4 * jnp.log(top) - top)
+        inside = numpyro.sample("inside", dist.Uniform(0, top))
+        shares = numpyro.sample("shares", dist.Dirichlet(jnp.ones(3)))
+        numpyro.deterministic("total", shares.sum())
+        numpyro.deterministic("fixed", 3.0)
+        numpyro.deterministic("partial", jnp.log(top - 5))
+        numpyro.deterministic("fitted", design * inside)
+        numpyro.sample("y", dist.Normal(), obs=jnp.log(y))
+
+    for design in (np.array([1.0, 2.0]), np.array([3.0, 4.0])):
+        compilations.clear()
+        result = sample_numpyro(model, np.exp(design), model_kwargs={"design": design}, **OPTIONS)
+    draws = result.draws
+    assert result.converged and not compilations
+    assert_follows(draws["walk/x"], stats.norm(0, np.sqrt([1, 2])))
+    assert_follows(draws["top"], stats.gamma(5))
+    assert_follows(draws["inside"] / draws["top"], stats.uniform())
+    assert np.array_equal(np.isnan(draws["partial"]), draws["top"] < 5) and np.all(draws["fixed"] == 3)
+    np.testing.assert_allclose(draws["fitted"], draws["inside"][..., None] * design, rtol=1e-6)
+    data = to_arviz(result)
+    assert "walk.x" in data.posterior and list(data.log_likelihood.data_vars) == ["y"]
+    np.testing.assert_allclose(data.observed_data["y"], design, rtol=1e-6)
+
+
+def test_discrete_latent_variables_are_sampled():
+    def model():
+        z = numpyro.sample("z", dist.Categorical(np.array([0.5, 0.3, 0.2])))
+        numpyro.sample("y", dist.Normal(numpyro.sample("x", dist.Normal(z, 1)), 1), obs=2.0)
+
+    weights = np.array([0.5, 0.3, 0.2]) * stats.norm(np.arange(3), 2**0.5).pdf(2)
+    draws = sample_numpyro(model, **OPTIONS).draws
+    assert_mean(draws["z"][..., None] == np.arange(3), weights / weights.sum())
+    assert_mean(draws["x"] - (draws["z"] + 2) / 2, 0)
+
+
+def test_a_target_that_needs_float64_gets_it_with_the_present_data():
+    def model(y):
+        numpyro.sample("y", dist.Normal(numpyro.sample("x", dist.Normal(0, 1e9)), 1), obs=y)
+
+    for y in (np.array([1e7 + 0.25]), np.array([1e7 + 5.25])):
+        result = sample_numpyro(model, y, init={"x": 1e7}, record=lambda draw: draw["x"], **OPTIONS)
+        assert result.draws.dtype == np.float64
+        assert_follows(result.draws - y, stats.norm())
+
+
+def latent(distribution):
+    return lambda: numpyro.sample("x", distribution)
+
+
+def subsampled():
+    with numpyro.plate("rows", 10, subsample_size=3):
+        numpyro.sample("x", dist.Normal())
+
+
+@pytest.mark.parametrize(
+    ("model", "options", "message"),
+    [
+        (latent(dist.Poisson(3.0)), {}, "x is a discrete latent"),
+        (latent(dist.Delta(3.0)), {}, "numpyro.deterministic"),
+        (subsampled, {}, "subsample_size"),
+        (numpyro.handlers.scope(walk, "outer"), {}, "ignores the value"),
+        (lambda: None, {}, "nothing to sample"),
+        (latent(dist.Normal()), {"y": 1}, "y= is not an option.*model_kwargs"),
+        (latent(dist.Normal()), {"init": {"w": 1}}, "init has an entry 'w'"),
+        (latent(dist.Normal()), {"init": {"x": [1, 2]}}, r"must have shape \(\)"),
+        (latent(dist.HalfNormal()), {"init": {"x": -1}}, "inside the support"),
+        (latent(dist.Normal(np.zeros(2))), {"dims": {"x": ["a"]}, "coords": {"a": "abc"}}, "has 3 labels"),
+    ],
+)
+def test_mistakes_are_explained(model, options, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        sample_numpyro(model, **options, **OPTIONS)

@@ -1,0 +1,127 @@
+import datetime
+import gc
+import os
+import weakref
+
+import jax
+import numpy as np
+import pymc as pm
+import pytensor
+import pytest
+from scipy import stats
+
+from jaxmc.inference.export import to_arviz
+from jaxmc.interop.pymc import sample_pymc
+from tests.interop.models import dataset, pymc_model
+from tests.interop.support import assert_arviz_works, assert_same_posterior, exact_log_likelihood
+from tests.support import assert_follows, assert_mean
+
+OPTIONS = {"key": jax.random.key(0), "progress": False}
+
+
+def settings():
+    return dict(jax.config.values), os.environ.get("XLA_FLAGS"), pytensor.config.cxx, pytensor.config.mode
+
+
+BEFORE = settings()
+
+
+@pytest.fixture(autouse=True)
+def no_setting_changes():
+    yield
+    assert settings() == BEFORE
+
+
+@pytest.fixture(scope="module")
+def result():
+    return sample_pymc(pymc_model(*dataset()), target_ess=2000, **OPTIONS)
+
+
+def test_the_posterior_is_that_of_pymcs_own_sampler(result):
+    # PyMC's NUTS, on the backend that has the least to compile.
+    with (
+        jax.enable_x64(True),
+        pytensor.config.change_flags(cxx="", mode="FAST_COMPILE"),
+        pymc_model(*dataset()),
+    ):
+        step = pm.NUTS(compile_kwargs={"mode": "JAX"})
+        theirs = pm.sample(
+            1500,
+            tune=300,
+            chains=1,
+            step=step,
+            random_seed=0,
+            progressbar=False,
+            compute_convergence_checks=False,
+        )
+    assert_same_posterior(result, theirs.posterior)
+
+
+def test_arviz_works_on_it(result):
+    assert_arviz_works(result, dataset())
+
+
+def test_new_data_compile_nothing_and_change_no_earlier_result(result, compilations):
+    data = dataset(1)
+    with pymc_model(*data):
+        first = sample_pymc(**OPTIONS)
+        pm.set_data({"readings": data[2] + 1})
+        second = sample_pymc(**OPTIONS)
+    assert not compilations
+    assert second.draws["level"].mean() - first.draws["level"].mean() == pytest.approx(1, abs=0.03)
+    found = first.annotations["log_likelihood"](first.draws)["y"]
+    np.testing.assert_allclose(found, exact_log_likelihood(first.draws, data))
+
+
+def test_a_model_that_has_grown_is_read_again_and_is_not_kept_alive():
+    days = [datetime.date(2024, 2, 28), datetime.date(2024, 2, 29)]
+    with pm.Model(coords={"day": days, "pair": [("a", 1), None]}) as model:
+        x = pm.Normal("x", dims=("day", "pair"))
+        with pytest.raises(ValueError, match="num_chains"):
+            sample_pymc(num_chains=0, **OPTIONS)
+        pm.Potential("tilt", x.sum())
+        pm.Deterministic("root", pm.math.sqrt(x))
+        result = sample_pymc(init={"x": np.ones((2, 2))}, **OPTIONS)
+    assert result.converged and np.array_equal(np.isnan(result.draws["root"]), result.draws["x"] < 0)
+    assert_follows(result.draws["x"], stats.norm(1))
+    chosen = to_arviz(result).posterior["x"].sel(day="2024-02-29", pair="('a', 1)")
+    np.testing.assert_array_equal(chosen, result.draws["x"][..., 1, 0])
+    alive = weakref.ref(model)
+    del model
+    gc.collect()
+    assert alive() is None
+
+
+def test_discrete_latent_variables_are_sampled_and_impossible_parameters_have_no_mass():
+    with pm.Model():
+        z = pm.Categorical("z", [0.5, 0.3, 0.2])
+        count = pm.DiscreteUniform("count", -1, 2)
+        pm.Normal("y", z, 1, observed=2.0)
+        pm.Bernoulli("failure", p=count / 4, observed=0)
+        draws = sample_pymc(**OPTIONS).draws
+    weights = np.array([0.5, 0.3, 0.2]) * stats.norm(np.arange(3)).pdf(2)
+    assert_mean(draws["z"][..., None] == np.arange(3), weights / weights.sum())
+    assert_mean(draws["count"][..., None] == np.arange(3), np.array([4, 3, 2]) / 9)
+
+
+@pytest.mark.parametrize(
+    ("build", "options", "message"),
+    [
+        (lambda: pm.Poisson("x", 3), {}, "x is a discrete latent"),
+        (lambda: pm.Deterministic("d", pm.Normal("x") + pm.Normal.dist()), {}, "draws random numbers"),
+        (lambda: None, {}, "nothing to sample"),
+        (lambda: pm.Normal("x"), {"draws": 10}, "draws= is not an option"),
+        (lambda: pm.Normal("x"), {"init": "jitter"}, "init must be a dictionary"),
+        (lambda: pm.HalfNormal("x"), {"init": {"x": -1}}, "must be finite"),
+    ],
+)
+def test_mistakes_are_explained(build, options, message):
+    with pm.Model():
+        build()
+        with pytest.raises((TypeError, ValueError), match=message):
+            sample_pymc(**options, **OPTIONS)
+
+
+def test_a_model_is_needed():
+    with pytest.raises(TypeError, match="with block"):
+        sample_pymc(**OPTIONS)
