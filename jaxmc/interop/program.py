@@ -32,6 +32,7 @@ class Program:
         self._function, self._jaxpr, self.shapes = function, jaxpr, shapes
         self.position = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), position)
         self._num_data = len(jaxpr.invars) - len(jax.tree.leaves(position))
+        self._rules = self._derivative()  # Now, before any data that it reads can change.
 
     def __call__(self, position: PyTree, data: Sequence[Any]) -> PyTree:
         if _types(position) != _types(self.position):
@@ -53,14 +54,23 @@ class Program:
 
     @functools.cached_property
     def _identity(self) -> tuple[Any, ...]:
-        jaxpr = self._jaxpr
-        if getattr(self.shapes, "shape", None) == ():
-            # A custom derivative may hold data of its own, which show only once it is traced.
-            data = [jax.ShapeDtypeStruct(x.aval.shape, x.aval.dtype) for x in jaxpr.invars[: self._num_data]]
+        return (
+            _types(self.position),
+            jax.tree.structure(self.shapes),
+            *_description(self._jaxpr),
+            *self._rules,
+        )
+
+    def _derivative(self) -> tuple[Any, ...]:
+        """A custom derivative may hold data of its own, which show only once it is traced."""
+        if getattr(self.shapes, "shape", None) == () and "custom_" in str(self._jaxpr):
+            data = [
+                jax.ShapeDtypeStruct(x.aval.shape, x.aval.dtype) for x in self._jaxpr.invars[: self._num_data]
+            ]
             both = jax.value_and_grad(lambda *given: self(*given), allow_int=True)
             with suppress(NotImplementedError, TypeError, ValueError):  # Then no kernel differentiates it.
-                jaxpr = jax.make_jaxpr(both)(self.position, data)
-        return _types(self.position), jax.tree.structure(self.shapes), str(jaxpr), *_unprinted(jaxpr)
+                return _description(jax.make_jaxpr(both)(self.position, data))
+        return ()
 
 
 class Bound:
@@ -109,6 +119,10 @@ def digest(array: Any) -> tuple[Any, ...]:
 def _types(position: PyTree) -> tuple[Any, tuple[Any, ...]]:
     leaves, structure = jax.tree.flatten(position)
     return structure, tuple((leaf.shape, leaf.dtype) for leaf in leaves)
+
+
+def _description(jaxpr: Any) -> tuple[Any, ...]:
+    return str(jaxpr), *_unprinted(jaxpr)
 
 
 def _unprinted(jaxpr: Any) -> Iterator[Any]:

@@ -44,8 +44,7 @@ def sample_pymc(
         )
     check_names("init", {} if init is None else init, [rv.name for rv in model.free_RVs])
     with jax.enable_x64(pytensor.config.floatX == "float64"):
-        # Constants and starts are computed once, which Python does sooner than a compiler can start.
-        with pytensor.config.change_flags(cxx="", mode="FAST_COMPILE"):
+        with _interpreted(pytensor.config):
             source = _fingerprint(model)
             if model not in _TRANSLATED or _TRANSLATED[model][0] != source:
                 _TRANSLATED[model] = source, _translate(model)
@@ -78,6 +77,20 @@ def _settings_kept() -> Iterator[None]:
             os.environ.pop("XLA_FLAGS", None)
         else:
             os.environ["XLA_FLAGS"] = flags
+
+
+@contextmanager
+def _interpreted(config: Any) -> Iterator[None]:
+    """Constants and starts are computed once, which Python does sooner than a compiler can start."""
+    blas = vars(config._config_var_dict["blas__ldflags"])
+    is_known = "val" in blas
+    try:
+        with config.change_flags(cxx="", mode="FAST_COMPILE"):
+            yield
+    finally:
+        if not is_known:
+            # PyTensor looks for BLAS on first use. With no compiler it finds none, and would remember that.
+            blas.pop("val", None)
 
 
 def _fingerprint(model: Any) -> list[Any]:

@@ -18,11 +18,14 @@ def gamma(x, shape):
 
 def test_sample_uses_it_with_args_and_constraints():
     kernel = from_blackjax(
-        blackjax.nuts, gamma, step_size=0.4, inverse_mass_matrix=np.ones(1), max_num_doublings=4
+        blackjax.hmc, gamma, step_size=0.4, inverse_mass_matrix=np.ones(1), num_integration_steps=3
     )
     result = sample(gamma, 1.0, args=(3.0,), constraints=jaxmc.positive, kernel=kernel, target_ess=4000)
     assert_follows(result.draws, stats.gamma(3))
-    assert result.info.num_evaluations.max() > 4 and 0.8 < result.info.acceptance_rate.mean() < 1
+    assert (
+        np.all(result.info.num_evaluations == 4 * result.thin)
+        and 0.8 < result.info.acceptance_rate.mean() < 1
+    )
 
 
 def test_momentum_lasts_between_steps():

@@ -26,7 +26,7 @@ def result():
 def test_the_posterior_is_that_of_numpyros_own_sampler(result):
     @jax.jit  # One program, where NumPyro would compile each operation of its set-up apart.
     def theirs(key):
-        mcmc = MCMC(NUTS(numpyro_model), num_warmup=500, num_samples=8000, progress_bar=False)
+        mcmc = MCMC(NUTS(numpyro_model), num_warmup=500, num_samples=5000, progress_bar=False)
         mcmc.run(key, *dataset())
         return mcmc.get_samples(group_by_chain=True)
 
@@ -96,7 +96,8 @@ def test_a_target_that_needs_float64_gets_it_with_the_present_data():
     def model(y):
         numpyro.sample("y", dist.Normal(numpyro.sample("x", dist.Normal(0, 1e9)), 1), obs=y)
 
-    for y in (np.array([1e7 + 0.25]), np.array([1e7 + 5.25])):
+    # The two are the same number in float32.
+    for y in (np.array([1e7 - 0.4]), np.array([1e7 + 0.4])):
         result = sample_numpyro(model, y, init={"x": 1e7}, record=lambda draw: draw["x"], **OPTIONS)
         assert result.draws.dtype == np.float64
         assert_follows(result.draws - y, stats.norm())

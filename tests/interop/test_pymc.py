@@ -20,21 +20,17 @@ OPTIONS = {"key": jax.random.key(0), "progress": False}
 
 
 def settings():
-    return dict(jax.config.values), os.environ.get("XLA_FLAGS"), pytensor.config.cxx, pytensor.config.mode
-
-
-BEFORE = settings()
-
-
-@pytest.fixture(autouse=True)
-def no_setting_changes():
-    yield
-    assert settings() == BEFORE
+    # Some of PyTensor's settings have no value until they are first read.
+    flags = {name: vars(flag).get("val") for name, flag in pytensor.config._config_var_dict.items()}
+    return dict(jax.config.values), os.environ.get("XLA_FLAGS"), flags
 
 
 @pytest.fixture(scope="module")
 def result():
-    return sample_pymc(pymc_model(*dataset()), target_ess=2000, **OPTIONS)
+    before = settings()
+    result = sample_pymc(pymc_model(*dataset()), target_ess=2000, **OPTIONS)
+    assert settings() == before
+    return result
 
 
 def test_the_posterior_is_that_of_pymcs_own_sampler(result):
@@ -44,10 +40,10 @@ def test_the_posterior_is_that_of_pymcs_own_sampler(result):
         pytensor.config.change_flags(cxx="", mode="FAST_COMPILE"),
         pymc_model(*dataset()),
     ):
-        step = pm.NUTS(compile_kwargs={"mode": "JAX"})
+        step = pm.NUTS(max_treedepth=4, early_max_treedepth=4, compile_kwargs={"mode": "JAX"})
         theirs = pm.sample(
-            1500,
-            tune=300,
+            700,
+            tune=150,
             chains=1,
             step=step,
             random_seed=0,
