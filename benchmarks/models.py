@@ -23,8 +23,6 @@ import jax
 import numpy as np
 from timing import print_row, timed
 
-# This folder must leave the path: ArviZ's imports look for a package `sparse`, and would run sparse.py.
-sys.path.remove(str(Path(__file__).resolve().parent))
 sys.path.append(str(Path(__file__).resolve().parents[1]))
 from jaxmc.core.host import num_cores
 from jaxmc.interop.numpyro import sample_numpyro

@@ -1,5 +1,8 @@
 """Markov chains and Markov chain Monte Carlo on JAX."""
 
+from importlib import import_module
+from types import ModuleType
+
 from jaxmc.core.black_box import black_box
 from jaxmc.core.constraints import (
     Constraint,
@@ -39,6 +42,9 @@ from jaxmc.inference.result import Result
 from jaxmc.inference.sample import sample
 from jaxmc.inference.sample_each import sample_each
 from jaxmc.inference.smc import evidence, update
+from jaxmc.interop.blackjax import from_blackjax
+from jaxmc.interop.numpyro import sample_numpyro
+from jaxmc.interop.pymc import sample_pymc
 from jaxmc.kernels.adaptive_metropolis import AdaptiveMetropolis
 from jaxmc.kernels.barker import Barker
 from jaxmc.kernels.categorical import BitFlip, Categorical, Informed
@@ -121,6 +127,7 @@ __all__ = [
     "expectation",
     "expectation_after",
     "find_modes",
+    "from_blackjax",
     "importance_sample",
     "interval",
     "load",
@@ -140,6 +147,8 @@ __all__ = [
     "run",
     "sample",
     "sample_each",
+    "sample_numpyro",
+    "sample_pymc",
     "simplex",
     "thin",
     "total_variation",
@@ -147,3 +156,10 @@ __all__ = [
     "unbiased",
     "update",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    """`jaxmc.plot` needs matplotlib, so it is imported on first use."""
+    if name != "plot":
+        raise AttributeError(f"module 'jaxmc' has no attribute {name!r}")
+    return import_module("jaxmc.plot")

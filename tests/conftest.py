@@ -1,8 +1,11 @@
+import os
+
 import jax
 import pytest
 import threadpoolctl
 from hypothesis import settings
 
+os.environ.setdefault("MPLBACKEND", "Agg")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)
 settings.load_profile("seeded")
 

@@ -20,6 +20,8 @@ LAYERS = [
     "gradients",
     "storage",
     "inference",
+    "interop",
+    "plot",
 ]
 PAGES = [
     page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if "```python" in page.read_text()

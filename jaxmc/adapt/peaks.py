@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 import numpy as np
-from scipy.sparse.csgraph import connected_components
+import scipy
 
 from jaxmc.adapt.window import Window
 
@@ -56,7 +56,9 @@ def find_peaks(window: Window, plain: bool) -> Peaks | None:
         [(abs(means[chains] - means[k]) / np.hypot(widths[chains], widths[k])).max(1) for k in chains]
     )
     ratios = abs(np.log(widths[chains]).mean(1)[:, None] - np.log(widths[chains]).mean(1))
-    count, labels = connected_components(gaps < APART if plain else np.maximum(gaps, ratios) < NEAR)
+    count, labels = scipy.sparse.csgraph.connected_components(
+        gaps < APART if plain else np.maximum(gaps, ratios) < NEAR
+    )
     if count < 2:
         return None
     groups = [chains[labels == label] for label in range(count)]

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 import numpy as np
-from scipy.special import ndtri
+import scipy
 
 LEAST_STEP, LARGEST_STEP = 1e-12, 2.2
 """In whitened coordinates. Plain leapfrog is unstable from 2, and no trajectory needs a longer step."""
@@ -18,7 +18,7 @@ def step_size_factor(rate: float, target: float) -> float:
     The log acceptance ratio is about normal, so that the rate is 2 Phi(-s / 2) for its standard deviation
     s, and s grows as the square of a leapfrog step. For other kernels the same rule still converges.
     """
-    wanted, seen = ndtri(np.clip([target, rate], 1e-6, 1 - 1e-6) / 2)
+    wanted, seen = scipy.special.ndtri(np.clip([target, rate], 1e-6, 1 - 1e-6) / 2)
     return float(np.clip(np.sqrt(wanted / seen), 0.3, 2.0))
 
 

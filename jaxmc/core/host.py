@@ -2,6 +2,7 @@
 
 import functools
 import os
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -39,9 +40,10 @@ def in_this_context(work: Callable[[], Any]) -> Callable[[], Any]:
 
 def serial_blas() -> Any:
     """A context in which BLAS starts no threads. They would spin on the cores that ours are using."""
-    return _libraries().limit(limits=1, user_api="blas")
+    return _libraries("scipy.linalg" in sys.modules).limit(limits=1, user_api="blas")
 
 
 @functools.cache
-def _libraries() -> Any:
+def _libraries(with_scipy: bool) -> Any:
+    """Finding them is slow. SciPy brings a BLAS of its own whenever it is first used."""
     return threadpoolctl.ThreadpoolController()

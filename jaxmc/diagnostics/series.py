@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Literal
 
 import numpy as np
-from scipy.special import ndtri
+import scipy
 
 from jaxmc.core.host import num_cores, serial_blas
 from jaxmc.diagnostics.correlation import effective_size
@@ -183,5 +183,5 @@ def _normal_scores(order: np.ndarray, ascending: np.ndarray) -> np.ndarray:
 @functools.lru_cache(maxsize=1)
 def _score_table(size: int) -> np.ndarray:
     """Blom's scores for the ranks 1, 1.5, 2, ..., size."""
-    lower = ndtri((np.arange(size) / 2 + 5 / 8) / (size + 1 / 4))
+    lower = scipy.special.ndtri((np.arange(size) / 2 + 5 / 8) / (size + 1 / 4))
     return np.concatenate([lower, -lower[-2::-1]])

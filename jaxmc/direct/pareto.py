@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 import numpy as np
-from scipy.special import exprel, logsumexp, softmax
+import scipy
 
 LEAST_TAIL = 5
 """Fewer distinct large values cannot be fitted."""
@@ -22,8 +22,8 @@ def pareto_smooth(log_weights: Any) -> tuple[np.ndarray, float]:
     tail, cutoff, shape, scale = _fit(np.exp(logs))
     if np.isfinite(shape):
         rarity = -np.log1p(-(np.arange(len(tail)) + 0.5) / len(tail))
-        logs[tail] = np.minimum(np.log(cutoff + scale * rarity * exprel(shape * rarity)), 0)
-    return logs - logsumexp(logs), shape
+        logs[tail] = np.minimum(np.log(cutoff + scale * rarity * scipy.special.exprel(shape * rarity)), 0)
+    return logs - scipy.special.logsumexp(logs), shape
 
 
 def tail_shape(values: np.ndarray) -> float:
@@ -50,6 +50,6 @@ def _fit(values: np.ndarray) -> tuple[np.ndarray, float, float, float]:
     grid = np.arange(30 + math.isqrt(count)) + 0.5
     rates = 1 / excess[-1] + (1 - np.sqrt(len(grid) / grid)) / (3 * excess[int(count / 4 + 0.5) - 1])
     shapes = np.log1p(-rates[:, None] * excess).mean(1)
-    rate = softmax(count * (np.log(-rates / shapes) - shapes - 1)) @ rates
+    rate = scipy.special.softmax(count * (np.log(-rates / shapes) - shapes - 1)) @ rates
     shape = np.log1p(-rate * excess).mean()
     return tail, cutoff, float(count * shape + 5) / (count + 10), -shape / rate  # Ten draws of prior at 0.5.

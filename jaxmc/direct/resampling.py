@@ -69,7 +69,9 @@ def predict(
     rows = jax.tree.map(lambda leaf: jnp.reshape(leaf, (-1, *leaf.shape[2:])), draws)
     inputs = chain_keys(key, (math.prod(shape),)), rows
     check_draws_fit(
-        jax.eval_shape(lambda inputs: simulate(*jax.tree.map(lambda x: x[0], inputs), *args), inputs), *shape
+        jax.eval_shape(lambda inputs: simulate(*jax.tree.map(lambda x: x[0], inputs), *args), inputs),
+        shape[0],
+        shape[1],
     )
     results = jax.lax.map(lambda pair: simulate(*pair, *args), inputs, batch_size=PREDICTED_AT_ONCE)
     return jax.tree.map(lambda leaf: leaf.reshape(*shape, *leaf.shape[1:]), results)

@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
-import scipy.sparse as sp
+import scipy
 
 from jaxmc.core import arguments
 from jaxmc.core.arguments import is_traced
@@ -42,7 +42,7 @@ def balance_failures(chain: Chain, *, rtol: float | None = None, most: int = 100
     if is_reversible(chain, rtol=rtol):
         return []
     logs = constant(class_masses(chain, exact_logs=True).log_mass)
-    matrix = rows.entries if isinstance(rows, Sparse) else sp.csr_array(constant(rows))
+    matrix = rows.entries if isinstance(rows, Sparse) else scipy.sparse.csr_array(constant(rows))
     origin, destination = (ends[closed[sources(matrix)]] for ends in (sources(matrix), matrix.indices))
     forward = logs[origin] + log(matrix[origin, destination])
     backward = logs[destination] + log(matrix[destination, origin])
@@ -79,7 +79,7 @@ def lazy(chain: AnyChain, stay: float = 0.5) -> AnyChain:
     """The chain that first stays put with chance `stay`, and otherwise takes a step of this one."""
     stay, rows, size = arguments.fraction("stay", stay), chain._rows, chain.num_states
     if isinstance(rows, Sparse) and not is_traced(stay):
-        entries = (1 - stay) * rows.entries + float(stay) * sp.eye_array(size)
+        entries = (1 - stay) * rows.entries + float(stay) * scipy.sparse.eye_array(size)
         leave = None if rows.leave is None else (1 - stay) * rows.leave
         return chain._of(Sparse(entries, leave, rows.land), chain._labels, chain._rounding)
     return _derived(chain, (1 - stay) * chain._dense("lazy", 3) + stay * np.eye(size, dtype=bool))
@@ -106,7 +106,7 @@ def metropolis(
         origin, destination, tried = sources(rows.entries), rows.entries.indices, rows.entries.data
         accepted = _accepted(tried, rows[destination, origin], logs[origin], logs[destination])
         staying = np.bincount(origin, tried - accepted, len(rows))
-        return _derived(proposal, with_data(rows.entries, accepted) + sp.diags_array(staying))
+        return _derived(proposal, with_data(rows.entries, accepted) + scipy.sparse.diags_array(staying))
     accepted = _accepted(rows, rows.T, logs[:, None], logs[None, :])
     return _derived(proposal, (accepted + namespace(accepted).diag((rows - accepted).sum(1))) * factor)
 

@@ -7,7 +7,7 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
-from scipy.sparse.linalg import LinearOperator
+import scipy
 
 from jaxmc.core.arguments import is_traced
 from jaxmc.core.kernel import Kernel
@@ -72,7 +72,7 @@ class Chain(Kernel):
             return rows
         if rows.leave is None:
             return rows.entries.copy()
-        return LinearOperator(rows.shape, rows.__matmul__, rows.T.__matmul__, dtype=float)
+        return scipy.sparse.linalg.LinearOperator(rows.shape, rows.__matmul__, rows.T.__matmul__, dtype=float)
 
     @property
     def states(self) -> Sequence[Any]:

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import jax.scipy.linalg
 import numpy as np
-from scipy.linalg import blas, lapack
+import scipy
 
 from jaxmc.core.arguments import is_traced
 from jaxmc.core.module import Array
@@ -66,7 +66,9 @@ def triangular(packed: Array, right: Array, lower: bool, transpose: bool = False
         packed = packed + xp.diag(pivots == 0)
     if xp is np:
         flags = {"lower": not lower, "trans_a": not transpose, "diag": not lower}
-        return blas.dtrsm(1.0, packed.T, right.reshape(len(right), -1), **flags).reshape(right.shape)
+        return scipy.linalg.blas.dtrsm(1.0, packed.T, right.reshape(len(right), -1), **flags).reshape(
+            right.shape
+        )
     return jax.scipy.linalg.solve_triangular(packed, right, int(transpose), lower, unit_diagonal=not lower)
 
 
@@ -144,12 +146,12 @@ def _by_lapack(rates: np.ndarray, exits: np.ndarray, free: np.ndarray | None) ->
         matrix[~free], matrix[:, ~free] = 0, 0
     matrix.flat[:: size + 1] = 0
     matrix.flat[:: size + 1] = exits - matrix.sum(1)
-    factors, swaps, singular = lapack.dgetrf(matrix.T, overwrite_a=True)
+    factors, swaps, singular = scipy.linalg.lapack.dgetrf(matrix.T, overwrite_a=True)
     if singular or (swaps != np.arange(size)).any() or not (factors.diagonal() > 0).all():
         return None
-    imbalance = blas.dtrmv(factors, np.ones(size), lower=1, trans=1, diag=1) - blas.dtrsv(
-        factors, exits, trans=1
-    )
+    imbalance = scipy.linalg.blas.dtrmv(
+        factors, np.ones(size), lower=1, trans=1, diag=1
+    ) - scipy.linalg.blas.dtrsv(factors, exits, trans=1)
     return factors.T if abs(imbalance).sum() <= PIVOT_ERROR * size else None
 
 
@@ -157,4 +159,6 @@ def _product(left: Array, right: Array) -> Array:
     if is_traced((left, right)):
         return left @ right
     # SciPy's BLAS, like the solves: NumPy has its own, and their idle threads would spin against each other.
-    return blas.dgemm(1.0, right.reshape(len(right), -1).T, left.T).T.reshape(len(left), *right.shape[1:])
+    return scipy.linalg.blas.dgemm(1.0, right.reshape(len(right), -1).T, left.T).T.reshape(
+        len(left), *right.shape[1:]
+    )

@@ -3,7 +3,7 @@
 from typing import Any
 
 import numpy as np
-import scipy.sparse as sp
+import scipy
 
 from jaxmc.core.module import Array
 from jaxmc.finite import backend, masses
@@ -50,7 +50,7 @@ def stationary_all(chain: Chain, *, log: bool = False) -> Any:
     values, classes = found.log_mass if log else found.mass, np.sort(label[root])
     if isinstance(chain._rows, Sparse) and len(classes) > 1000:
         places = np.searchsorted(classes, label[closed]), np.flatnonzero(closed)
-        return sp.csr_array((values[closed], places), (len(classes), len(label)))
+        return scipy.sparse.csr_array((values[closed], places), (len(classes), len(label)))
     return namespace(values).where(
         (classes[:, None] == label) | (len(classes) == 1), values, -np.inf if log else 0
     )

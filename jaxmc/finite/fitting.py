@@ -5,10 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-import scipy.sparse as sp
-from scipy.sparse import csgraph
-from scipy.sparse import linalg as sparse_linalg
-from scipy.special import expit, softmax
+import scipy
 
 from jaxmc.core import arguments
 from jaxmc.core.memory import check_fits
@@ -99,7 +96,7 @@ def posterior(
     shape, positive = (num_draws, np.count_nonzero(known)), known[known > 0]
     logs = np.full((num_draws, *known.shape), -np.inf)
     logs[:, known > 0] = log(rng.gamma(positive + 1, size=shape)) - rng.exponential(size=shape) / positive
-    draws[:, counts.any(1)] = softmax(logs, axis=-1)
+    draws[:, counts.any(1)] = scipy.special.softmax(logs, axis=-1)
     return cls._of(draws, seen.labels, float(np.finfo(float).eps))
 
 
@@ -167,7 +164,7 @@ def _with_prior(counts: Any, prior: Any) -> Any:
     if not prior.any():
         return counts
     check_dense("A prior", counts.shape[0], 6)
-    return sp.csr_array(counts.toarray() + prior)
+    return scipy.sparse.csr_array(counts.toarray() + prior)
 
 
 def _reversible_flows(counts: Any, labels: Labels) -> Any:
@@ -176,7 +173,7 @@ def _reversible_flows(counts: Any, labels: Labels) -> Any:
     It is (c_ij + c_ji) sigmoid(u_i - u_j), for the u that gives each row its observed total. That u minimises
     a convex function, which Newton's method does in a few steps where the usual fixed point needs thousands.
     """
-    label = csgraph.connected_components(counts, connection="strong")[1]
+    label = scipy.sparse.csgraph.connected_components(counts, connection="strong")[1]
     if (one_way := label[sources(counts)] != label[counts.indices]).any():
         here, there = labels.listed([sources(counts)[one_way][0], counts.indices[one_way][0]])
         raise ValueError(
@@ -188,7 +185,7 @@ def _reversible_flows(counts: Any, labels: Labels) -> Any:
     origin, size, level = sources(both), len(labels), np.zeros(len(labels))
 
     def excess(level: np.ndarray) -> tuple[np.ndarray, np.ndarray, float]:
-        share = expit(level[origin] - level[both.indices])
+        share = scipy.special.expit(level[origin] - level[both.indices])
         gradient = np.bincount(origin, both.data * share, size) - left
         return share, gradient, float(np.linalg.norm(gradient / np.sqrt(left + (left == 0))))
 
@@ -198,8 +195,11 @@ def _reversible_flows(counts: Any, labels: Labels) -> Any:
             break
         curvature = with_data(both, both.data * share * (1 - share))
         diagonal = curvature.sum(1) * (1 + 1e-12) + (left == 0)
-        hessian, inverse = sp.diags_array(diagonal) - curvature, sp.diags_array(1 / diagonal)
-        step = sparse_linalg.cg(hessian, gradient, rtol=1e-6, M=inverse)[0]
+        hessian, inverse = (
+            scipy.sparse.diags_array(diagonal) - curvature,
+            scipy.sparse.diags_array(1 / diagonal),
+        )
+        step = scipy.sparse.linalg.cg(hessian, gradient, rtol=1e-6, M=inverse)[0]
         for scale in 0.5 ** np.arange(30):
             if excess(level - scale * step)[2] < norm:
                 level = level - scale * step
@@ -208,4 +208,4 @@ def _reversible_flows(counts: Any, labels: Labels) -> Any:
             break  # Rounding has the last word.
     if not (abs(gradient) <= 1e-9 * left).all():
         raise ArithmeticError("The reversible fit did not converge. Give a prior above 0.")
-    return with_data(both, both.data * share) + sp.diags_array(counts.diagonal())
+    return with_data(both, both.data * share) + scipy.sparse.diags_array(counts.diagonal())

@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-import scipy.sparse as sp
-from scipy.sparse import csgraph
+import scipy
 
 from jaxmc.core.arguments import is_traced
 from jaxmc.core.module import Array
@@ -104,12 +103,14 @@ class Graph:
             rows = np.repeat(np.arange(self.size), WITNESS_DEGREE)
             columns = np.random.default_rng(0).integers(self.size, size=len(rows))
             some = Sparse(
-                sp.coo_array((1.0 * self.pattern[rows, columns], (rows, columns)), self.pattern.shape)
+                scipy.sparse.coo_array(
+                    (1.0 * self.pattern[rows, columns], (rows, columns)), self.pattern.shape
+                )
             )
             witness = Graph(some)
             if not witness.classes().label.any() and witness.cycles().period[0] == 1:
                 return some.entries
-        return sp.csr_array(self.pattern)
+        return scipy.sparse.csr_array(self.pattern)
 
     @functools.cached_property
     def components(self) -> tuple[np.ndarray, np.ndarray]:
@@ -117,7 +118,7 @@ class Graph:
         if self._is_star:
             return np.zeros(self.size, np.int32), np.ones(self.size, bool)
         edges = self._edges
-        count, label = csgraph.connected_components(edges, connection="strong")
+        count, label = scipy.sparse.csgraph.connected_components(edges, connection="strong")
         closed = np.ones(count, bool)
         if count > 1:
             label = np.argsort(np.argsort(np.unique(label, return_index=True)[1])).astype(np.int32)[label]
@@ -182,8 +183,8 @@ def _search(edges: Any, starts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     size = edges.shape[0]
     indices = np.concatenate([edges.indices, np.flatnonzero(starts)], dtype=np.int32)
     pointers = np.concatenate([edges.indptr, [len(indices)]], dtype=np.int32)
-    rooted = sp.csr_array((np.ones(len(indices)), indices, pointers), (size + 1, size + 1))
-    order, predecessor = csgraph.breadth_first_order(rooted, size)
+    rooted = scipy.sparse.csr_array((np.ones(len(indices)), indices, pointers), (size + 1, size + 1))
+    order, predecessor = scipy.sparse.csgraph.breadth_first_order(rooted, size)
     return order[1:], predecessor[:size]
 
 

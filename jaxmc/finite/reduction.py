@@ -8,7 +8,7 @@ of other chains goes to `remainder`.
 from typing import Any, NamedTuple
 
 import numpy as np
-import scipy.sparse as sp
+import scipy
 
 from jaxmc.finite.backend import log
 from jaxmc.finite.remainder import Remainder
@@ -77,7 +77,7 @@ class Reduction:
         inside = destination < count
         exits = np.bincount(origin[~inside], chances[~inside], count)
         first = np.searchsorted(origin[inside], np.arange(count + 1, dtype=np.int32)).astype(np.int32)
-        jumps = sp.csr_array((chances[inside], destination[inside], first), (count, count))
+        jumps = scipy.sparse.csr_array((chances[inside], destination[inside], first), (count, count))
         del origin, destination, chances
         self.remainder = Remainder(jumps, exits, stop is not None)
 

@@ -8,9 +8,7 @@ the cores is eliminated exactly.
 from typing import Any
 
 import numpy as np
-import scipy.sparse as sp
-from scipy.sparse import csgraph
-from scipy.sparse import linalg as sparse_linalg
+import scipy
 
 from jaxmc.finite import elimination, masses
 from jaxmc.finite.backend import log
@@ -110,7 +108,7 @@ class _Inner:
         self.limit = max(MOST_JUMPS, JUMPS_PER_STATE * len(mask))
         times, converged = self._iterate(ones, False, 0.3 / np.sqrt(len(ones)), TRIAL_CYCLES)
         if not converged and fills_little(self.jumps):
-            self.factors = factorise((1 + LEAK) * sp.eye_array(len(ones)) - self.jumps)
+            self.factors = factorise((1 + LEAK) * scipy.sparse.eye_array(len(ones)) - self.jumps)
             times, converged = self.factors.solve(ones), True
         elif not converged:
             times, converged = self._iterate(ones, False, 0.3 / np.sqrt(len(ones)), MOST_CYCLES)
@@ -152,10 +150,10 @@ class _Inner:
         self, right: np.ndarray, transpose: bool, tolerance: float, cycles: int
     ) -> tuple[np.ndarray, bool]:
         jumps = self.jumps.T if transpose else self.jumps
-        operator = sparse_linalg.LinearOperator(
+        operator = scipy.sparse.linalg.LinearOperator(
             jumps.shape, lambda x: (1 + LEAK) * x - jumps @ x, dtype=float
         )
-        solution, failure = sparse_linalg.gcrotmk(
+        solution, failure = scipy.sparse.linalg.gcrotmk(
             operator, right, rtol=tolerance, maxiter=cycles, m=CYCLE, k=CYCLE // 4
         )
         return solution, not failure
@@ -163,7 +161,7 @@ class _Inner:
 
 def band(matrix: Any) -> tuple[np.ndarray, int]:
     """An order of the states that keeps the entries near the diagonal, and how far they then are."""
-    order = csgraph.reverse_cuthill_mckee(matrix)
+    order = scipy.sparse.csgraph.reverse_cuthill_mckee(matrix)
     place = np.argsort(order)
     return order, int(abs(place[sources(matrix)] - place[matrix.indices]).max(initial=0))
 
@@ -176,7 +174,9 @@ def fills_little(matrix: Any) -> bool:
 def factorise(matrix: Any) -> Any:
     """Sparse LU factors of a diagonally dominant matrix, which needs no pivoting."""
     options = {"SymmetricMode": True}
-    return sparse_linalg.splu(sp.csc_array(matrix), "MMD_AT_PLUS_A", diag_pivot_thresh=0, options=options)
+    return scipy.sparse.linalg.splu(
+        scipy.sparse.csc_array(matrix), "MMD_AT_PLUS_A", diag_pivot_thresh=0, options=options
+    )
 
 
 def beyond_range() -> ArithmeticError:

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
-import scipy.sparse as sp
+import scipy
 
 from jaxmc.core import arguments
 from jaxmc.finite.labels import Labels, encode
@@ -30,8 +30,8 @@ class Observations(NamedTuple):
             origin, destination = origin[inside], destination[inside]
         if size**2 <= min(4 * len(origin), 2**31):
             table = np.bincount(origin * size + destination, minlength=size**2)
-            return sp.csr_array(table.reshape(size, size).astype(float))
-        return sp.csr_array((np.ones(len(origin)), (origin, destination)), (size, size))
+            return scipy.sparse.csr_array(table.reshape(size, size).astype(float))
+        return scipy.sparse.csr_array((np.ones(len(origin)), (origin, destination)), (size, size))
 
     def places(self) -> np.ndarray:
         """How far each element is into its sequence."""

@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 import jax.numpy as jnp
 import numpy as np
-import scipy.sparse as sp
+import scipy
 
 from jaxmc.core import arguments
 from jaxmc.core.arguments import is_traced
@@ -48,7 +48,7 @@ def from_weights(
     )
     if teleport is not None and dead_ends != "teleport" and not is_traced(damping) and damping == 1:
         raise ValueError("teleport has no effect unless damping is below 1 or dead_ends is 'teleport'.")
-    if sp.issparse(weights) and is_traced((damping, land)):
+    if scipy.sparse.issparse(weights) and is_traced((damping, land)):
         check_dense("A traced damping or teleport", size, 4)
         weights = weights.toarray()
     with np.errstate(over="ignore"):
@@ -61,7 +61,9 @@ def from_weights(
         factor = factor * defined(~dead.any(), lambda: dead_end_error(labels, dead))
     elif dead_ends == "stay":
         weights = weights + (
-            sp.diags_array(1.0 * dead) if sp.issparse(weights) else namespace(dead).diag(dead)
+            scipy.sparse.diags_array(1.0 * dead)
+            if scipy.sparse.issparse(weights)
+            else namespace(dead).diag(dead)
         )
     rows = stochastic.scaled(weights, (totals + dead) * factor)
     leave = 1 - damping + damping * (dead & (dead_ends == "teleport"))
@@ -109,7 +111,7 @@ def from_graph(
         check_dense("A graph with traced weights", size, 4)
         table = jnp.zeros((size, size), weights.dtype).at[origin, destination].add(weights)
     else:
-        table = dense_if_small(sp.csr_array((weights, (origin, destination)), (size, size)), sparse)
+        table = dense_if_small(scipy.sparse.csr_array((weights, (origin, destination)), (size, size)), sparse)
     del codes, origin, destination, weights
     return from_weights(cls, table, labels, dead_ends=dead_ends, damping=damping, teleport=teleport)
 
@@ -118,7 +120,7 @@ def to_edges(chain: Chain) -> list[tuple[Any, Any, float]]:
     """(source, target, probability) for each possible transition."""
     chain._known_classes("to_edges")
     rows = listed_rows(chain)
-    entries = sp.coo_array(rows.entries if isinstance(rows, Sparse) else constant(rows))
+    entries = scipy.sparse.coo_array(rows.entries if isinstance(rows, Sparse) else constant(rows))
     return list(zip(*map(chain._labels.listed, entries.coords), entries.data.tolist(), strict=True))
 
 
@@ -156,7 +158,7 @@ def dead_end_error(labels: Labels, dead: np.ndarray) -> Exception:
 
 def _columns(edges: Any) -> tuple[Any, Any]:
     """Sources and targets in turn, and the weights if there are any."""
-    if sp.issparse(edges) or isinstance(edges, str | dict) or not hasattr(edges, "__iter__"):
+    if scipy.sparse.issparse(edges) or isinstance(edges, str | dict) or not hasattr(edges, "__iter__"):
         raise TypeError(
             f"graph must be a networkx graph or a list of edges, but is a {type(edges).__name__}. "
             "For an adjacency matrix, use from_weights."

@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 import numpy as np
-import scipy.sparse as sp
+import scipy
 
 from jaxmc.core.memory import check_fits
 
@@ -26,7 +26,7 @@ class Sparse:
     __array_ufunc__ = None  # So that `vector @ self` reaches __rmatmul__.
 
     def __init__(self, entries: Any, leave: Any = None, land: Any = None) -> None:
-        self.entries = sp.csr_array(entries)
+        self.entries = scipy.sparse.csr_array(entries)
         self.entries.sum_duplicates()
         self.entries.eliminate_zeros()
         self.leave: Any = leave if np.any(leave) else None
@@ -60,8 +60,8 @@ class Sparse:
         """The entries, where a restart passes through one more state, which is last and takes no time."""
         if self.leave is None:
             return self.entries
-        top = sp.hstack([self.entries, sp.csr_array(self.leave[:, None])], "csr")
-        return sp.vstack([top, sp.csr_array(np.append(self.land, 0)[None])], "csr")
+        top = scipy.sparse.hstack([self.entries, scipy.sparse.csr_array(self.leave[:, None])], "csr")
+        return scipy.sparse.vstack([top, scipy.sparse.csr_array(np.append(self.land, 0)[None])], "csr")
 
     def dense(self, purpose: str, copies: int) -> np.ndarray:
         """The whole matrix, if there is room for as many `copies` as `purpose` needs."""
@@ -87,6 +87,6 @@ def sources(matrix: Any) -> np.ndarray:
 
 def with_data(matrix: Any, data: np.ndarray) -> Any:
     """A CSR array with the pattern of `matrix`, less the places where `data` is 0."""
-    result = sp.csr_array((data, matrix.indices, matrix.indptr), matrix.shape, copy=True)
+    result = scipy.sparse.csr_array((data, matrix.indices, matrix.indptr), matrix.shape, copy=True)
     result.eliminate_zeros()
     return result

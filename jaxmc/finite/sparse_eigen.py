@@ -4,9 +4,7 @@ from contextlib import suppress
 from typing import Any
 
 import numpy as np
-import scipy.linalg
-import scipy.sparse as sp
-from scipy.sparse import linalg as sparse_linalg
+import scipy
 
 from jaxmc.core.host import serial_blas
 from jaxmc.finite.eigen import Spectrum, by_modulus
@@ -103,7 +101,7 @@ def _search(
     rows: Sparse, right: Any, left: Any, count: int, seed: int, symmetric: bool
 ) -> tuple[np.ndarray, np.ndarray, float]:
     """Eigenpairs besides the known ones of value 1, and a modulus below which some may have been missed."""
-    solver = sparse_linalg.eigsh if symmetric else sparse_linalg.eigs
+    solver = scipy.sparse.linalg.eigsh if symmetric else scipy.sparse.linalg.eigs
     start, wanted = np.random.default_rng(seed).normal(size=len(rows)), max(count - len(left), 1)
 
     def deflated(apply: Any, vector: np.ndarray, times: int = 1) -> np.ndarray:
@@ -112,17 +110,19 @@ def _search(
         return vector - right @ (left @ vector)
 
     def arnoldi(apply: Any, wanted: int, restarts: int, times: int = 1, tolerance: float = 1e-11) -> Any:
-        operator = sparse_linalg.LinearOperator(rows.shape, lambda x: deflated(apply, x, times), dtype=float)
+        operator = scipy.sparse.linalg.LinearOperator(
+            rows.shape, lambda x: deflated(apply, x, times), dtype=float
+        )
         with serial_blas():
             return solver(
                 operator, wanted, v0=start, ncv=max(3 * wanted, BASIS), maxiter=restarts, tol=tolerance
             )
 
-    with suppress(sparse_linalg.ArpackNoConvergence):
+    with suppress(scipy.sparse.linalg.ArpackNoConvergence):
         found, vectors = arnoldi(rows.__matmul__, wanted, TRIAL_RESTARTS)
         if abs(found).max() < 1 - CROWDED:
             return found, vectors, 0.0
-    with suppress(sparse_linalg.ArpackNoConvergence):
+    with suppress(scipy.sparse.linalg.ArpackNoConvergence):
         if rows.leave is None and fills_little(rows.entries):
             return _by_inversion(rows, wanted, arnoldi)
 
@@ -130,7 +130,9 @@ def _search(
     restarts = min(int(MOST_WORK / BASIS / (times * rows.entries.nnz + 4 * BASIS * len(rows))) + 1, 300)
     try:
         (found, vectors), missed = arnoldi(rows.__matmul__, wanted, restarts, times), 0.0
-    except sparse_linalg.ArpackNoConvergence:  # They are too crowded to separate. Settle for an estimate.
+    except (
+        scipy.sparse.linalg.ArpackNoConvergence
+    ):  # They are too crowded to separate. Settle for an estimate.
         for _ in range(100):
             start = deflated(rows.__matmul__, start / np.linalg.norm(start))
         (found, vectors), missed = arnoldi(rows.__matmul__, wanted, 20, times, tolerance=2), np.inf
@@ -144,7 +146,7 @@ def _by_inversion(rows: Sparse, wanted: int, arnoldi: Any) -> tuple[np.ndarray, 
     """A slow chain's eigenvalues crowd near 1, and near -1 if it seldom stays put. Inversion spreads them."""
 
     def near(shift: float) -> tuple[np.ndarray, np.ndarray]:
-        factors = factorise(rows.entries - shift * sp.eye_array(len(rows)))
+        factors = factorise(rows.entries - shift * scipy.sparse.eye_array(len(rows)))
         for spare in SPARES:
             found, vectors = arnoldi(factors.solve, wanted + spare, 15, tolerance=1e-14)
             if abs(found).min() < 1e-2 / SHIFT:
@@ -174,7 +176,7 @@ def _of_path(symmetric: Any, order: np.ndarray, count: int) -> np.ndarray:
 def _ritz(root: Any, span: np.ndarray, count: int) -> tuple[Any, Any, Any]:
     """The best eigenpairs in an orthonormal `span`. As sums of squares, tiny 1 - λ and 1 + λ are exact."""
     first, basis = span[:, 0], span[:, 1:]
-    upper = sp.triu(root, 1).tocoo()
+    upper = scipy.sparse.triu(root, 1).tocoo()
     there = upper.data[:, None] * basis[upper.row]
     back = root[upper.col, upper.row][:, None] * basis[upper.col]
     staying = np.sqrt(2) * root.diagonal()[:, None] * basis

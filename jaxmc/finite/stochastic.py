@@ -5,7 +5,7 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-import scipy.sparse as sp
+import scipy
 
 from jaxmc.core.arguments import is_traced
 from jaxmc.core.module import Array
@@ -29,7 +29,7 @@ def square(name: str, matrix: Any, states: Any) -> tuple[Any, Labels, float]:
         matrix, states = _aligned(name, matrix, states)
     if is_traced(matrix):
         matrix = jnp.asarray(matrix)
-    elif not sp.issparse(matrix):
+    elif not scipy.sparse.issparse(matrix):
         try:
             matrix = np.asarray(matrix)
             matrix = matrix.astype(float) if matrix.dtype == object else matrix
@@ -46,8 +46,8 @@ def square(name: str, matrix: Any, states: Any) -> tuple[Any, Labels, float]:
         raise ValueError(f"states has {len(labels)} labels, but {name} has {size} rows.")
 
     rounding = float(jnp.finfo(matrix.dtype if jnp.issubdtype(matrix.dtype, jnp.floating) else float).eps)
-    if sp.issparse(matrix):
-        matrix = sp.csr_array(matrix, dtype=float, copy=True)
+    if scipy.sparse.issparse(matrix):
+        matrix = scipy.sparse.csr_array(matrix, dtype=float, copy=True)
         matrix.sum_duplicates()
         rows, columns = sources(matrix), matrix.indices
         data = not_negative(name, matrix.data, rounding, lambda k: labels.listed([rows[k], columns[k]]))
@@ -61,7 +61,9 @@ def square(name: str, matrix: Any, states: Any) -> tuple[Any, Labels, float]:
 def stochastic(matrix: Any, labels: Labels) -> Any:
     """A matrix from `square`, as a chain's rows. Under a trace it is all NaN if a row is wrong."""
     totals = matrix.sum(1)
-    known, known_totals = (matrix, totals) if sp.issparse(matrix) else (constant(matrix), constant(totals))
+    known, known_totals = (
+        (matrix, totals) if scipy.sparse.issparse(matrix) else (constant(matrix), constant(totals))
+    )
     sound = _sums_to_one(known, known_totals)
     return scaled(
         matrix,
@@ -71,7 +73,7 @@ def stochastic(matrix: Any, labels: Labels) -> Any:
 
 def scaled(matrix: Any, totals: Array) -> Any:
     """A chain's rows, from a matrix and its row sums."""
-    if sp.issparse(matrix):
+    if scipy.sparse.issparse(matrix):
         return Sparse(with_data(matrix, matrix.data / totals[sources(matrix)]))
     if not is_traced(matrix):
         return matrix / totals[:, None]
@@ -119,9 +121,9 @@ def _sums_to_one(rows: Any, totals: Array) -> Array:
     xp, error = namespace(totals), abs(totals - 1)
 
     def typed() -> Array:
-        digits = (rows.data if sp.issparse(rows) else rows) * 1e5
+        digits = (rows.data if scipy.sparse.issparse(rows) else rows) * 1e5
         long = abs(digits - xp.round(digits)) > 2e-7 * digits  # float32 keeps a typed decimal this closely.
-        short = (with_data(rows, long) if sp.issparse(rows) else long).sum(1) == 0
+        short = (with_data(rows, long) if scipy.sparse.issparse(rows) else long).sum(1) == 0
         allowed = xp.minimum(TYPED_ERROR * (rows > 0).sum(1), MOST_TYPED_ERROR)
         return error <= SUM_ERROR + short * allowed
 
@@ -131,8 +133,10 @@ def _sums_to_one(rows: Any, totals: Array) -> Array:
 def _diagnosis(matrix: Any, totals: np.ndarray, sound: np.ndarray, labels: Labels) -> str:
     row = int(sound.argmin())
     found = f"Row {labels.names[row]!r} of matrix sums to {totals[row]:.10g}, but each row must sum to 1. "
-    values = matrix.data if sp.issparse(matrix) else matrix
-    if _sums_to_one(sp.csr_array(matrix.T) if sp.issparse(matrix) else matrix.T, matrix.sum(0)).all():
+    values = matrix.data if scipy.sparse.issparse(matrix) else matrix
+    if _sums_to_one(
+        scipy.sparse.csr_array(matrix.T) if scipy.sparse.issparse(matrix) else matrix.T, matrix.sum(0)
+    ).all():
         return found + "The columns do: use MarkovChain(matrix.T)."
     if np.allclose(totals, 100, rtol=MOST_TYPED_ERROR):
         return found + "These look like percentages: use MarkovChain.from_weights(matrix)."

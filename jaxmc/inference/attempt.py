@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
 from dataclasses import replace
 from functools import partial
+from importlib import import_module
 
 import jax
 import numpy as np
@@ -88,6 +89,7 @@ class Attempt:
                 compiling.result()
             starts = disperse(kernel, init, layout, version, rng)
             kernel.check(starts.position)
+            import_module("scipy.special")  # Tuning needs it, and here it loads while the chunk compiles.
             compiling.result()
             ensemble.states, self._tuner = starts, Tuner(kernel)
             if not tuned or self._warm_up(rng, partial(states_at, kernel, init, layout, version)):

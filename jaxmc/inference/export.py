@@ -108,8 +108,8 @@ def _pointwise(result: "Result", wanted: Any) -> dict[str, np.ndarray]:
     if wanted is None or wanted is True:
         if "log_likelihood" in result.annotations:
             return result.annotations["log_likelihood"](result.draws)
-        density = getattr(result.kernel, "log_density", None)
-        if isinstance(density, Posterior) and _holds_positions(result):
+        density = result.kernel.log_density
+        if isinstance(density, Posterior) and result.has_target:
             terms = _terms(result, density.log_likelihood)
             # A likelihood that is already summed would pass for a single observation.
             if all(leaf.ndim > 2 for leaf in terms.values()):
@@ -126,13 +126,5 @@ def _pointwise(result: "Result", wanted: Any) -> dict[str, np.ndarray]:
 
 def _terms(result: "Result", function: Callable[..., PyTree]) -> dict[str, np.ndarray]:
     # A new closure, or JAX would reuse a program that holds old values of what `function` closes over.
-    terms = log_likelihood_at(
-        lambda *given: function(*given), getattr(result.kernel, "args", ()), result.draws
-    )
+    terms = log_likelihood_at(lambda *given: function(*given), result.kernel.args, result.draws)
     return dict(named_leaves(terms if isinstance(terms, Mapping) else {"observed": terms}))
-
-
-def _holds_positions(result: "Result") -> bool:
-    last, positions = jax.tree.map(lambda leaf: leaf[:, -1], result.draws), result.state.position
-    alike = jax.tree.map(np.shape, last) == jax.tree.map(np.shape, positions)
-    return alike and jax.tree.all(jax.tree.map(np.array_equal, last, positions))

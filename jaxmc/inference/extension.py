@@ -56,7 +56,11 @@ def extend(result: Any, num_draws: Any, target_ess: Any, max_seconds: Any, spill
         groups = runner.num_groups or len(result.words)
         layout = Layout(0, num_chains, groups, result.superchains, tried.one_by_one(num_chains))
         plan = Plan(target_ess, num_draws and done + num_draws, result.thin, tried.draw, 1.0)
-        known = Draws(restructured(tried.draw, result.draws), result.log_density, result.info)
+        # Another library's model adds to its draws after sampling, and is checked with 0 for NaN.
+        complete, draws = result.annotations.get("complete"), result.draws
+        if complete:
+            draws = {name: np.nan_to_num(draws[name], posinf=0, neginf=0) for name in tried.draw}
+        known = Draws(restructured(tried.draw, draws), result.log_density, result.info)
         with closing(
             Ensemble(layout, result.record, tried.version, np.random.default_rng(0), runner)
         ) as ensemble:
@@ -71,7 +75,7 @@ def extend(result: Any, num_draws: Any, target_ess: Any, max_seconds: Any, spill
             except KeyboardInterrupt:
                 if latest is result:
                     raise
-    return latest
+    return complete(latest) if complete else latest
 
 
 def checked_states(result: Any) -> State:

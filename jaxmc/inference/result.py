@@ -17,10 +17,11 @@ from jaxmc.core.module import PyTree
 from jaxmc.core.state import Info, State
 from jaxmc.diagnostics.estimators import SamplingWarning
 from jaxmc.gradients.sensitivity import posterior_sensitivity
-from jaxmc.inference import extension
+from jaxmc.inference import export, extension
 from jaxmc.inference.summary import Summary
 from jaxmc.inference.verdict import Problem
 from jaxmc.storage import archive
+from jaxmc.storage.codec import Missing
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -67,7 +68,7 @@ class Result:
     def summary(self, *, max_rows: int | None = 100, show: bool = True) -> Summary:
         """Print a table of estimates and diagnostics, unless `show` is false, and return its columns."""
         footer = "\n".join([self._headline(), *(f"- {line}" for line in [*self.problems, *self.notes])])
-        summary = Summary(self.draws, self.log_density.shape[1], footer, max_rows)
+        summary = Summary(self.draws, self.log_density.shape[1], footer, max_rows, self.annotations)
         if show:
             print(summary)
         return summary
@@ -137,6 +138,15 @@ class Result:
         return jax.tree.map(
             lambda leaf: leaf[:, kept], tuple(map(rest.pop, ("draws", "log_density", "info")))
         ), rest
+
+    @property
+    def has_target(self) -> bool:
+        """Whether the draws are whole positions, and the log density is at hand. A file does not hold it."""
+        density = self.kernel.log_density
+        return self.record is None and not isinstance(getattr(density, "log_likelihood", density), Missing)
+
+    to_arviz = export.to_arviz
+    _repr_html_ = export.result_html
 
     def __repr__(self) -> str:
         return f"<Result: {self._headline()}>"

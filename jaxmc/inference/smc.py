@@ -8,9 +8,8 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+import scipy
 from jax.tree_util import Partial
-from scipy.optimize import brentq
-from scipy.special import logsumexp
 
 from jaxmc.adapt.tuner import Tuner, with_tunable_metric
 from jaxmc.core import arguments
@@ -207,7 +206,7 @@ def _temper(
         while powers[-1] < 1:
             rise = _next_rise(fits.ravel(), 1 - powers[-1]) if len(powers) < MOST_STAGES else 1 - powers[-1]
             powers.append(1.0 if rise == 1 - powers[-1] else powers[-1] + rise)
-            log_weights += logsumexp(rise * fits, axis=1) - np.log(fits.shape[1])
+            log_weights += scipy.special.logsumexp(rise * fits, axis=1) - np.log(fits.shape[1])
             rows = [k * len(own) + systematic(rise * own, len(own), rng) for k, own in enumerate(fits)]
             free, fits, mixed = move(np.concatenate(rows), fits)
             unmixed += not mixed
@@ -215,8 +214,10 @@ def _temper(
         free, *_ = move(systematic(np.repeat(log_weights, fits.shape[1]), count, rng), fits)
         coarse = precision.is_coarse(ensemble.states, tuner.spread)
 
-    shares = np.exp(log_weights - logsumexp(log_weights)) * ISLANDS
-    estimate = Estimate(logsumexp(log_weights) - np.log(ISLANDS), shares.std(ddof=1) / np.sqrt(ISLANDS))
+    shares = np.exp(log_weights - scipy.special.logsumexp(log_weights)) * ISLANDS
+    estimate = Estimate(
+        scipy.special.logsumexp(log_weights) - np.log(ISLANDS), shares.std(ddof=1) / np.sqrt(ISLANDS)
+    )
     if (unmixed or (shares**2).mean() > 4 or len(powers) > MOST_STAGES) and not (
         coarse and precision.widened(free) is not None
     ):
@@ -237,7 +238,11 @@ def _next_rise(fits: np.ndarray, most: float) -> float:
         weights = np.exp(np.exp(log_rise) * (fits - fits.max()))
         return weights.mean() ** 2 / (weights**2).mean() - KEPT
 
-    return most if spare(np.log(most)) >= 0 else float(np.exp(brentq(spare, -700, np.log(most), xtol=1e-3)))
+    return (
+        most
+        if spare(np.log(most)) >= 0
+        else float(np.exp(scipy.optimize.brentq(spare, -700, np.log(most), xtol=1e-3)))
+    )
 
 
 @partial(jax.jit, static_argnums=2)

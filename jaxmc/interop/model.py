@@ -122,6 +122,7 @@ def _completed(result: Result, derive: Bound, annotations: Named) -> Result:
         draws |= at_each_draw(deterministics.program, draws, (deterministics.data,), what, remedy)
     if pointwise.program.shapes:
         annotations = annotations | {"log_likelihood": partial(_log_likelihood, pointwise)}
+    annotations = annotations | {"complete": partial(_completed, derive=derive, annotations=annotations)}
     return dataclasses.replace(result, draws=draws, annotations=annotations)
 
 

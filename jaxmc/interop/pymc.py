@@ -189,7 +189,8 @@ def _in_jax(model: Any, inputs: list[Any], outputs: list[Any]) -> Callable[..., 
             "The model's log density or a deterministic draws random numbers, as with a Minibatch, a "
             "Simulator or a .dist(). Use all the data, and make each random quantity a variable of the model."
         )
-    frozen = clone_replace(outputs, {root: root.type.make_constant(root.get_value()) for root in shared})
+    constants: Any = {root: root.type.make_constant(root.get_value()) for root in shared}
+    frozen = clone_replace(outputs, constants)
     graph = FunctionGraph(inputs, frozen, clone=True)
     # As in PyMC's own sampler, an impossible parameter gives -inf. Its JAX route drops these checks.
     in2out(

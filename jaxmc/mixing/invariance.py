@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import jax
 import numpy as np
-from scipy.special import bdtr
+import scipy
 
 from jaxmc.adapt.window import flatten_chains
 from jaxmc.core import arguments
@@ -96,5 +96,5 @@ def _most_uneven(values: np.ndarray) -> tuple[float, float, int, int]:
     cuts = np.quantile(values, CUTS, method="lower")
     before, after = values[..., None] > cuts
     up, down = (~before & after).sum(0), (before & ~after).sum(0)
-    chances = np.where(up + down > 0, 2 * bdtr(np.minimum(up, down), up + down, 0.5), 1)
+    chances = np.where(up + down > 0, 2 * scipy.special.bdtr(np.minimum(up, down), up + down, 0.5), 1)
     return min(zip(chances.tolist(), cuts.tolist(), up.tolist(), down.tolist(), strict=True))

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-import scipy.sparse as sp
+import scipy
 
 from jaxmc.adapt.window import flatten_chains
 from jaxmc.core.arguments import is_traced
@@ -115,10 +115,10 @@ class _Listing:
         )
         columns, matrix = (
             self._find(jax.tree.map(lambda leaf: leaf[:, 0], ends)),
-            sp.csr_array(matrix.sorted_indices()),
+            scipy.sparse.csr_array(matrix.sorted_indices()),
         )
         # Where each outcome falls in its row's distribution function is a uniform number.
-        totals = sp.csr_array((np.cumsum(matrix.data), matrix.indices, matrix.indptr), matrix.shape)
+        totals = scipy.sparse.csr_array((np.cumsum(matrix.data), matrix.indices, matrix.indptr), matrix.shape)
         places = np.sort(totals[rows, columns] - rng.random(len(rows)) * matrix[rows, columns] - rows)
         error = abs(places - np.linspace(0, 1, len(rows))).max()
         if not (error < math.sqrt(math.log(2 / FALSE_ALARM) / 2 / len(rows)) and (columns >= 0).all()):
@@ -159,7 +159,7 @@ class _Listing:
         if self.traced:
             chances = jnp.where((columns < 0) & (chances > 0), jnp.nan, chances)
             return jnp.zeros((self.size, self.size), chances.dtype).at[rows, columns].add(chances)
-        return sp.csr_array(
+        return scipy.sparse.csr_array(
             (np.asarray(chances, float), (rows, np.maximum(columns, 0))), (self.size, self.size)
         )
 

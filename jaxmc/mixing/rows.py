@@ -5,8 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-import scipy.sparse as sp
-from scipy.sparse.csgraph import shortest_path
+import scipy
 
 from jaxmc.core.kernel import Kernel
 from jaxmc.core.memory import check_fits
@@ -36,7 +35,9 @@ class Rows(Kernel):
     @classmethod
     def of(cls, chain: Chain) -> "Rows":
         """Tabulate a chain."""
-        matrix: Any = sp.csr_array(chain.matrix if sp.issparse(chain.matrix) else chain._dense("A coupling"))
+        matrix: Any = scipy.sparse.csr_array(
+            chain.matrix if scipy.sparse.issparse(chain.matrix) else chain._dense("A coupling")
+        )
         size, degrees = chain.num_states, np.diff(matrix.indptr)
         check_fits("A coupling", 24 * size * int(degrees.max()), "It pads every row to the longest.")
         used = np.arange(degrees.max()) < degrees[:, None]
@@ -44,7 +45,9 @@ class Rows(Kernel):
         outcomes[used], chances[used] = matrix.indices, matrix.data
         distances = None
         if size <= MOST_MEASURED and degrees.max() <= MOST_PAIRED:
-            distances = np.minimum(shortest_path(matrix, directed=False, unweighted=True), size)
+            distances = np.minimum(
+                scipy.sparse.csgraph.shortest_path(matrix, directed=False, unweighted=True), size
+            )
             distances = distances.astype(np.int16)
         return cls(jnp.zeros_like, *jax.device_put((outcomes, chances, distances)))
 

@@ -1,10 +1,10 @@
 """Pictures of draws, of finite chains and of kernels at work. Each plot takes `ax` and returns it."""
 
-try:
-    import matplotlib  # noqa: F401
-except ImportError as error:
-    raise ImportError("jaxmc.plot needs matplotlib. Install it with: pip install matplotlib") from error
+from jaxmc.core.optional import require
 
+require("matplotlib", "jaxmc.plot")
+
+# ruff: noqa: E402
 from jaxmc.plot.animation import Animation, animate
 from jaxmc.plot.chains import autocorrelation, rank, trace
 from jaxmc.plot.distance import total_variation

@@ -119,18 +119,14 @@ class Density:
 
 def own_target(source: Any) -> Target | None:
     """The kernel of a result, if its draws are real positions that have a density to draw."""
-    if not isinstance(source, Result):
+    if not isinstance(source, Result) or not source.has_target:
         return None
-    state, last = source.state, jax.tree.map(lambda leaf: leaf[:, -1], source.draws)
-    # Otherwise the draws are what `record` made of the positions.
-    same = jax.tree.map(np.shape, last) == jax.tree.map(np.shape, state.position) and jax.tree.all(
-        jax.tree.map(np.allclose, last, state.position)
-    )
+    state = source.state
     size = _size(state.position) // len(state.log_density)
     real = jax.tree.all(source.kernel.real_leaves(state.position)) and _size(state.free) == _size(
         state.position
     )
-    return source.kernel if same and real and size in POINTS else None
+    return source.kernel if real and size in POINTS else None
 
 
 def _size(tree: PyTree) -> int:

@@ -1,8 +1,7 @@
 """Where to put the states of a graph."""
 
 import numpy as np
-from scipy.sparse.csgraph import shortest_path
-from scipy.spatial.distance import pdist, squareform
+import scipy
 
 RING = 6
 """Up to this many states go round a circle, where no arrow passes through a third state."""
@@ -17,7 +16,7 @@ SWEEPS = 300
 def layout(linked: np.ndarray) -> np.ndarray:
     """Points whose distances resemble the numbers of links between their states."""
     size = len(linked)
-    hops = shortest_path(linked.astype(float), directed=False, unweighted=True)
+    hops = scipy.sparse.csgraph.shortest_path(linked.astype(float), directed=False, unweighted=True)
     # Where most states are linked to most, there is no shape to find.
     if size <= RING or np.mean(hops <= 1) > 0.6:
         angles = np.pi * (1 / 2 + (size % 2 == 0) / size) - 2 * np.pi * np.arange(size) / size
@@ -29,10 +28,16 @@ def layout(linked: np.ndarray) -> np.ndarray:
     points = vectors[:, :-3:-1] * abs(values[:-3:-1]) ** 0.5 + np.random.default_rng(0).normal(
         0, 0.1, (size, 2)
     )
-    weights = squareform(squareform(hops) ** -2.0)
+    weights = scipy.spatial.distance.squareform(scipy.spatial.distance.squareform(hops) ** -2.0)
     inverse = np.linalg.pinv(_laplacian(weights))
     for _ in range(SWEEPS):
-        points = inverse @ _laplacian(weights * hops * squareform(1 / pdist(points))) @ points
+        points = (
+            inverse
+            @ _laplacian(
+                weights * hops * scipy.spatial.distance.squareform(1 / scipy.spatial.distance.pdist(points))
+            )
+            @ points
+        )
     # A straight row would leave its states tiny, so it is wound round most of a circle.
     if np.ptp(points[:, 1]) < 0.1 * np.ptp(points[:, 0]):
         along = (points[:, 0] - points[:, 0].min()) / np.ptp(points[:, 0])
@@ -40,8 +45,11 @@ def layout(linked: np.ndarray) -> np.ndarray:
         angles, radius = np.pi * (1.35 - 1.7 * along), np.ptp(points[:, 0]) / (1.7 * np.pi) + points[:, 1]
         return radius[:, None] * np.stack([np.cos(angles), np.sin(angles)], 1)
     for _ in range(SWEEPS):  # States with the same neighbours would otherwise overlap.
-        gaps = pdist(points)
-        points = points + _laplacian(squareform(np.maximum(ROOM / gaps - 1, 0))) @ points / 4
+        gaps = scipy.spatial.distance.pdist(points)
+        points = (
+            points
+            + _laplacian(scipy.spatial.distance.squareform(np.maximum(ROOM / gaps - 1, 0))) @ points / 4
+        )
     return points
 
 

@@ -5,11 +5,11 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+import scipy
 from matplotlib.axes import Axes
 from matplotlib.colors import to_rgb
 from matplotlib.patches import Circle, FancyArrowPatch
 from matplotlib.path import Path
-from scipy.spatial.distance import pdist
 
 from jaxmc.finite.chain import MarkovChain
 from jaxmc.plot import canvas
@@ -78,7 +78,11 @@ def _given(chain: MarkovChain, positions: Any) -> np.ndarray:
             raise ValueError(f"positions has no point for the state {missing[0]!r}.")
         positions = [positions[state] for state in chain.states]
     points = np.asarray(positions, float)
-    if points.shape != (chain.num_states, 2) or not np.isfinite(points).all() or not pdist(points).all():
+    if (
+        points.shape != (chain.num_states, 2)
+        or not np.isfinite(points).all()
+        or not scipy.spatial.distance.pdist(points).all()
+    ):
         raise ValueError(
             f"positions must give a distinct, finite (x, y) to each of {chain.num_states} states, "
             f"and has shape {points.shape}."

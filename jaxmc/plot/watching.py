@@ -40,7 +40,7 @@ class Steps(NamedTuple):
 def watch(kernel: Kernel, positions: PyTree, key: jax.Array, num_steps: int) -> Steps:
     """Take `num_steps` steps from one position, or from several with a leading chain axis."""
     arguments.key_words(key)
-    kernel, states, _, draw = start(kernel, _with_chains(positions), None)
+    kernel, states, (_, draw, *_) = start(kernel, _with_chains(positions), None)
     if (size := sum(leaf.size for leaf in jax.tree.leaves(draw))) != 2:
         raise ValueError(
             f"An animation needs positions of two numbers, but each of the {len(states.log_density):,} "

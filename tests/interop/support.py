@@ -6,7 +6,6 @@ import numpy as np
 from scipy import stats
 
 import jaxmc
-from jaxmc.inference.export import to_arviz
 from tests.interop.models import SOURCES, TOWNS
 from tests.support import SIGMAS
 
@@ -31,7 +30,7 @@ def exact_log_likelihood(draws, data):
 
 
 def assert_arviz_works(result, data):
-    converted = to_arviz(result)
+    converted = result.to_arviz()
     assert converted.posterior["level"].dims == ("chain", "draw", "town")
     assert list(converted.posterior["source"].values) == SOURCES
     assert converted.log_likelihood["y"].dims == ("chain", "draw", "reading")

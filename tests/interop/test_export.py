@@ -14,7 +14,6 @@ import scipy.sparse as sp
 from scipy import stats
 
 import jaxmc
-from jaxmc.inference.export import result_html, to_arviz
 from jaxmc.inference.summary import Summary
 from tests.support import assert_follows, normal, sample
 
@@ -36,12 +35,12 @@ def result():
 def test_loo_of_a_posterior_is_the_exact_one(result):
     # Without one observation, the mean has precision 20 about the sum of the others over 20.
     exact = stats.norm((DATA.sum() - DATA) / 20, np.sqrt(1 + 1 / 20)).logpdf(DATA).sum()
-    loo = arviz.loo(to_arviz(result))
+    loo = arviz.loo(result.to_arviz())
     assert loo["elpd_loo" if arviz.__version__.startswith("0.") else "elpd"] == pytest.approx(exact, abs=0.1)
 
 
 def test_the_statistics_have_their_standard_names(result):
-    found = to_arviz(result, log_likelihood=False).sample_stats
+    found = result.to_arviz(log_likelihood=False).sample_stats
     names = {"lp", "acceptance_rate", "step_size", "n_steps", "tree_depth", "diverging", "energy"}
     assert set(found.data_vars) == names and found["diverging"].dtype == bool
     assert np.all(
@@ -55,18 +54,18 @@ def test_labels_and_a_log_likelihood_can_be_given(result):
         return {"y": data + shift}
 
     for shift in (0, 1):
-        found = to_arviz(result, log_likelihood=terms, dims={NASTY: ["k"], "y": ["row"]}, coords={"k": "ab"})
+        found = result.to_arviz(log_likelihood=terms, dims={NASTY: ["k"], "y": ["row"]}, coords={"k": "ab"})
         np.testing.assert_allclose(found.log_likelihood["y"].isel(chain=-1, draw=-1), DATA + shift, atol=1e-6)
     np.testing.assert_array_equal(found.posterior[NASTY].sel(k="b"), result.draws[NASTY][..., 1])
     with pytest.raises(ValueError, match="has 3 labels"):
-        to_arviz(result, log_likelihood=False, dims={NASTY: ["k"]}, coords={"k": "abc"})
+        result.to_arviz(log_likelihood=False, dims={NASTY: ["k"]}, coords={"k": "abc"})
 
 
 def test_recorded_draws_are_not_taken_for_positions(result):
     recorded = dataclasses.replace(result, draws={NASTY: 2 * result.draws[NASTY]})
-    assert not hasattr(to_arviz(recorded), "log_likelihood")
+    assert not hasattr(recorded.to_arviz(), "log_likelihood")
     with pytest.raises(ValueError, match="without record="):
-        to_arviz(recorded, log_likelihood=True)
+        recorded.to_arviz(log_likelihood=True)
 
 
 def test_a_summary_converts_to_pandas_with_all_rows_and_its_labels(result):
@@ -79,10 +78,10 @@ def test_a_summary_converts_to_pandas_with_all_rows_and_its_labels(result):
 
 def test_html_is_escaped(result, monkeypatch):
     troubled = dataclasses.replace(result, problems=[f"Look at {NASTY}."])
-    page = result_html(troubled)
+    page = troubled._repr_html_()
     assert f"<th>{ESCAPED}[1]</th>" in page and f"Look at {ESCAPED}." in page and NASTY not in page
     monkeypatch.setattr("jaxmc.inference.export.HTML_NUMBERS", 10)
-    page = result_html(troubled)
+    page = troubled._repr_html_()
     assert "NOT CONVERGED" in page and ESCAPED in page and "<table>" not in page
 
 
@@ -110,7 +109,7 @@ def test_equinox_and_flax_parameters_are_positions():
     assert jax.tree.structure(result.draws) == jax.tree.structure(init)
     for leaf in jax.tree.leaves(result.draws):
         assert_follows(leaf, stats.norm(0, np.sqrt(2 / 3)))
-    assert {"equinox.layers.0.weight", "linen.params.kernel"} < set(to_arviz(result).posterior.data_vars)
+    assert {"equinox.layers.0.weight", "linen.params.kernel"} < set(result.to_arviz().posterior.data_vars)
 
 
 def test_a_missing_package_gets_its_install_command(result, monkeypatch):
@@ -118,7 +117,7 @@ def test_a_missing_package_gets_its_install_command(result, monkeypatch):
     from jaxmc.interop.pymc import sample_pymc
 
     for package, call in {
-        "arviz": lambda: to_arviz(result),
+        "arviz": lambda: result.to_arviz(),
         "pandas": lambda: result.summary(show=False).to_pandas(),
         "numpyro": lambda: sample_numpyro(normal, key=None),
         "pymc": lambda: sample_pymc(key=None),
@@ -131,7 +130,7 @@ def test_a_missing_package_gets_its_install_command(result, monkeypatch):
 def test_importing_loads_no_optional_package():
     optional = "arviz blackjax equinox flax matplotlib networkx numpyro pandas pymc pytensor xarray"
     program = (
-        "import sys, jaxmc, jaxmc.inference.export;"
+        "import sys, jaxmc;"
         "from jaxmc.interop import blackjax, numpyro, pymc;"
         f"assert not (loaded := set({optional.split()}) & set(sys.modules)), loaded"
     )

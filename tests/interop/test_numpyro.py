@@ -8,7 +8,7 @@ from numpyro.contrib.control_flow import scan
 from numpyro.infer import MCMC, NUTS
 from scipy import stats
 
-from jaxmc.inference.export import to_arviz
+import jaxmc
 from jaxmc.interop.numpyro import sample_numpyro
 from tests.interop.models import SOURCES, TOWNS, dataset, numpyro_model
 from tests.interop.support import assert_arviz_works, assert_same_posterior, exact_log_likelihood
@@ -76,7 +76,7 @@ def test_awkward_sites(compilations):
     assert_follows(draws["inside"] / draws["top"], stats.uniform())
     assert np.array_equal(np.isnan(draws["partial"]), draws["top"] < 5) and np.all(draws["fixed"] == 3)
     np.testing.assert_allclose(draws["fitted"], draws["inside"][..., None] * design, rtol=1e-6)
-    data = to_arviz(result)
+    data = result.to_arviz()
     assert "walk.x" in data.posterior and list(data.log_likelihood.data_vars) == ["y"]
     np.testing.assert_allclose(data.observed_data["y"], design, rtol=1e-6)
 
@@ -130,3 +130,24 @@ def subsampled():
 def test_mistakes_are_explained(model, options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         sample_numpyro(model, **options, **OPTIONS)
+
+
+def test_a_result_extends_resumes_and_is_stored_with_its_labels(tmp_path):
+    def model(scales):
+        with numpyro.plate("town", 2):
+            numpyro.deterministic("scaled", scales * numpyro.sample("level", dist.Normal()))
+
+    options = {
+        "key": jax.random.key(0),
+        "coords": {"town": ["a", "b"]},
+        "checkpoint": tmp_path / "run",
+        "progress": False,
+    }
+    first, again = (jaxmc.sample_numpyro(model, np.array([2.0, 3]), **options) for _ in range(2))
+    np.testing.assert_array_equal(first.draws["scaled"], again.draws["scaled"])
+    first.extend(10, progress=False).save(tmp_path / "fit")
+    loaded = jaxmc.load(tmp_path / "fit")
+    assert loaded.log_density.shape[1] == first.log_density.shape[1] + 10
+    np.testing.assert_allclose(
+        loaded.to_arviz().posterior["scaled"].sel(town="b"), 3 * loaded.draws["level"][..., 1], 1e-6
+    )

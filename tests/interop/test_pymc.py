@@ -10,7 +10,6 @@ import pytensor
 import pytest
 from scipy import stats
 
-from jaxmc.inference.export import to_arviz
 from jaxmc.interop.pymc import sample_pymc
 from tests.interop.models import dataset, pymc_model
 from tests.interop.support import assert_arviz_works, assert_same_posterior, exact_log_likelihood
@@ -80,7 +79,7 @@ def test_a_model_that_has_grown_is_read_again_and_is_not_kept_alive():
         result = sample_pymc(init={"x": np.ones((2, 2))}, **OPTIONS)
     assert result.converged and np.array_equal(np.isnan(result.draws["root"]), result.draws["x"] < 0)
     assert_follows(result.draws["x"], stats.norm(1))
-    chosen = to_arviz(result).posterior["x"].sel(day="2024-02-29", pair="('a', 1)")
+    chosen = result.to_arviz().posterior["x"].sel(day="2024-02-29", pair="('a', 1)")
     np.testing.assert_array_equal(chosen, result.draws["x"][..., 1, 0])
     alive = weakref.ref(model)
     del model
