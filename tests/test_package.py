@@ -2,6 +2,7 @@
 
 import ast
 import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -48,6 +49,11 @@ def test_importing_changes_no_setting_and_starts_no_backend():
         "jax.config.update('jax_num_cpu_devices', 3)"
     )
     assert subprocess.run([sys.executable, "-c", program], cwd=ROOT).returncode == 0
+
+
+def test_the_api_reference_is_current():
+    names = runpy.run_path(str(ROOT / "docs" / "write_api.py"))
+    assert names["PAGE"].read_text() == names["page"](), "Run python docs/write_api.py"
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
