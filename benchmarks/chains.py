@@ -51,8 +51,10 @@ def numpyro_nuts(key, starts):
 def blackjax_chees(key, starts):
     first, second = jax.random.split(key)
     keep_nothing = blackjax.adaptation.base.get_filter_adapt_info_fn()
-    adaptation = blackjax.chees_adaptation(log_density, len(starts), adaptation_info_fn=keep_nothing)
-    (states, settings), _ = adaptation.run(first, starts, 0.1, optax.adam(0.025), WARMUP)
+    adaptation = blackjax.chees_adaptation(
+        log_density, len(starts), mass_matrix_estimation="diagonal", adaptation_info_fn=keep_nothing
+    )
+    (states, settings), _ = adaptation.run(first, starts, 0.1, optax.adam(0.25, b1=0, b2=0.95), WARMUP)
     step = jax.vmap(blackjax.dynamic_hmc(log_density, **settings).step)
     keys = jax.random.split(second, (DRAWS, len(starts)))
     return jax.lax.scan(lambda s, key: ((s := step(key, s)[0]), s.position), states, keys)[1].swapaxes(0, 1)

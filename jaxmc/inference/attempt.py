@@ -62,6 +62,7 @@ class Attempt:
             session.journal.confirm(
                 f"log_density or record (under jax {jax.__version__})", self._trial.identity
             )
+            session.journal.align(session.runner.agree)
         kernel = request.kernel.replace(args=session.runner.place(request.kernel.args))
         free, version = free_shapes(kernel, init), self._trial.version
         layout = choose_layout(
@@ -129,16 +130,13 @@ class Attempt:
         """Whether warm-up, which may be `slow` to settle, already shows that another kernel is needed."""
         request, kernel = self.request, self._tuner.kernel
         kinds = escalation.symptoms(kernel, concatenate([window.info for window in history], 0))
-        if request.notes and isinstance(kernel, StandardisedHMC):
+        if request.patient:
+            return False
+        if isinstance(kernel, StandardisedHMC):
             return slow and "long" in kinds
         # Derivatives are probed once for each symptom. Peaks cost little to look for.
         kinds, self._examined = kinds - self._examined | ({"slow"} if slow else set()), self._examined | kinds
-        if not (
-            request.automatic
-            and not request.patient
-            and kinds
-            and self._examine(Window.joined(history), kinds)
-        ):
+        if not (request.automatic and kinds and self._examine(Window.joined(history), kinds)):
             return False
         # In case they fail. That is no use against peaks, where it might even miss one and pass.
         if not isinstance(self.remedies[0].kernel, ParallelTempering):
@@ -163,7 +161,7 @@ class Attempt:
 
             def keep(evidence: Evidence, first: int = first) -> None:
                 self.result, self.chunks = self._result(evidence, [UNCHECKED]), range(first, journal.position)
-                journal.publish(self.chunks, self.result.without_draws)
+                journal.publish(self.chunks, self.result._without_draws)
 
             ensemble.states = tuner.kernel.end_warmup(ensemble.states)
             evidence = collect(ensemble, tuner.kernel, plan, self.session, keep, give_way=left > 0)

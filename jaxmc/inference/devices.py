@@ -9,7 +9,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.experimental.multihost_utils import broadcast_one_to_all
+from jax.experimental.multihost_utils import process_allgather
 from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -55,7 +55,7 @@ class _OnMesh(Runner):
         self.mesh, self.everywhere = mesh, NamedSharding(mesh, P())
 
     def agree(self, value: float) -> Any:
-        return float(broadcast_one_to_all(np.float32(value))) if self.mesh.is_multi_process else value
+        return float(process_allgather(np.float32(value)).min()) if self.mesh.is_multi_process else value
 
 
 class SharedData(_OnMesh):

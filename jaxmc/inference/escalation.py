@@ -15,10 +15,12 @@ from jaxmc.core.tracing import Trial
 from jaxmc.diagnostics.names import Names
 from jaxmc.inference.request import Request
 from jaxmc.inference.verdict import FUNNEL_EBFMI, RUNAWAY, broken_gradients, pooled_ebfmi
+from jaxmc.kernels.gibbs import ExactDraw
 from jaxmc.kernels.hmc import HMC
 from jaxmc.kernels.random_walk import RandomWalk
 from jaxmc.kernels.standardised import StandardisedHMC
 from jaxmc.kernels.tempering import RUNGS, ParallelTempering
+from jaxmc.mixing.coupling import elementary
 
 LONG = 64
 """Trajectories of more steps than this show a shape that no linear metric can mend."""
@@ -60,6 +62,8 @@ def remedies(
         )
 
     def tempered(plain: bool) -> list[Request]:
+        if any(isinstance(part, ExactDraw) for part in elementary(kernel)):
+            return []
         # Rungs are always evaluated as a batch.
         if (
             len(names) > MOST_TEMPERED

@@ -44,7 +44,7 @@ def fit(request: Request, session: Session) -> Result:
         result = replace(
             result, notes=[*result.notes, f"{' and '.join(dict.fromkeys(failed))} did no better."]
         )
-    session.journal.publish(best.chunks, result.without_draws, final=True)
+    session.journal.publish(best.chunks, result._without_draws, final=True)
     return result
 
 

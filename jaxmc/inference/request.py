@@ -25,7 +25,7 @@ class Request(NamedTuple):
 
     Attributes:
         automatic: Whether jaxmc chose the kernel, and so may choose another.
-        patient: Whether other kernels have been tried for its shape, so that this one is to run to the end.
+        patient: Whether this kernel is to run to the end, whatever its warm-up shows.
         notes: What has been changed since the user's call, and why.
     """
 
@@ -39,7 +39,7 @@ class Request(NamedTuple):
     thin: int | None
     record: Callable[[PyTree], PyTree] | None
     automatic: bool
-    patient: bool = False
+    patient: bool
     notes: tuple[str, ...] = ()
 
     def noting(self, note: str, **changes: Any) -> "Request":

@@ -106,13 +106,13 @@ class Result:
 
         The new draws are those that a longer run of the same kernel would have made.
         """
-        return extension.extend(self, num_draws, target_ess, max_seconds, spill, progress).announced()
+        return extension.extend(self, num_draws, target_ess, max_seconds, spill, progress)._announced()
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write all but the functions and `args` to a .npz archive, for `jaxmc.load`."""
         archive.save(Path(path), self._stored(slice(None)))
 
-    def without_draws(self) -> PyTree:
+    def _without_draws(self) -> PyTree:
         """What `save` writes, with no draws in it."""
         return self._stored(slice(0))
 
@@ -120,7 +120,7 @@ class Result:
         """A context in which JAX computes as it did for these draws, which may have needed float64."""
         return jax.enable_x64(jax.enable_x64.value or self.log_density.dtype == np.float64)
 
-    def announced(self) -> "Result":
+    def _announced(self) -> "Result":
         """This result, once its problems have been raised as warnings."""
         for problem in self.problems:
             warnings.warn(problem, SamplingWarning, stacklevel=3)

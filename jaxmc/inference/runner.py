@@ -29,5 +29,5 @@ class Runner:
         return jax.device_put(args)
 
     def agree(self, value: float) -> Any:
-        """A number that came from a clock, made the same in every process."""
+        """The least, over all processes, of a number that came from a clock or a file."""
         return value

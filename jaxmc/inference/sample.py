@@ -97,7 +97,7 @@ def sample(
         for name, value in request.identity().items() if checkpoint is not None else ():
             journal.confirm(name, value)
         result = carry_out(request, discrete, Session(bar, runner, journal, spill, *budget))
-    return result.announced()
+    return result._announced()
 
 
 def make_request(
@@ -137,7 +137,8 @@ def make_request(
         None if num_warmup is None else arguments.count("num_warmup", num_warmup, least=0),
         None if thin is None else arguments.count("thin", thin),
         record,
-        kernel is None,
+        automatic=kernel is None,
+        patient=kernel is not None,
     )
 
 

@@ -50,6 +50,9 @@ class Journal:
     def confirm(self, name: str, value: Any) -> None:
         """Raise unless `value` is the first that was given for `name`."""
 
+    def align(self, least: Callable[[int], float]) -> None:
+        """Make the journals of all processes equally long, given the `least` of a number over them."""
+
     def publish(self, chunks: range, describe: Callable[[], PyTree], final: bool = False) -> None:
         """Say which chunks hold the draws, and what else `contents` is to return."""
 
@@ -104,6 +107,14 @@ class Checkpoint(Journal):
             self._put("draws", [chunks.start, chunks.stop])
             self._put("result", describe())
             self._commit(0)
+
+    def align(self, least: Callable[[int], float]) -> None:
+        (own,) = self._db.execute(
+            "SELECT COUNT(DISTINCT name) FROM items WHERE name LIKE 'chunk %'"
+        ).fetchone()
+        if (common := int(least(own))) < own:
+            names = ["draws", "result", *(f"chunk {index}" for index in range(common, own))]
+            self._db.executemany("DELETE FROM items WHERE name = ?", [[name] for name in names])
 
     def contents(self, count: Callable[[PyTree], int]) -> PyTree:
         """What was last published. Its first `count(tree)` arrays are joined from those of the chunks."""

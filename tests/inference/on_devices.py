@@ -2,6 +2,8 @@
 
 import re
 import sys
+from contextlib import closing
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +11,7 @@ import numpy as np
 
 import jaxmc
 from jaxmc.inference import devices
+from jaxmc.storage.journal import Checkpoint
 
 DATA = np.random.default_rng(0).poisson(0.05, size=(64, 3)).astype(np.float32)
 
@@ -41,6 +44,12 @@ if __name__ == "__main__":
     options = {"key": jax.random.key(0), "constraints": jaxmc.positive, "target_ess": 4000, "progress": False}
     devices.spread_chunk = spy(devices.spread_chunk, spread := [])
     chains = jaxmc.sample(log_density, np.ones(3), args=(DATA,), devices=jax.devices(), **options)
+    # A kill may leave one process's checkpoint shorter than another's.
+    saved = {"args": (DATA,), "devices": jax.devices(), "checkpoint": out + ".checkpoint"} | options
+    jaxmc.sample(log_density, np.ones(3), **saved)
+    with closing(Checkpoint(Path(saved["checkpoint"]))) as checkpoint:
+        checkpoint.align(lambda _: 3 + 2 * jax.process_index())
+    np.testing.assert_array_equal(jaxmc.sample(log_density, np.ones(3), **saved).draws, chains.draws)
     devices.chunk = spy(devices.chunk, shared := [])
     rows = jax.sharding.NamedSharding(jax.make_mesh((4,), ("rows",)), jax.sharding.PartitionSpec("rows"))
     data = jaxmc.sample(log_density, np.ones(3), args=(jax.device_put(DATA, rows),), **options)

@@ -62,7 +62,7 @@ def test_labels_and_a_log_likelihood_can_be_given(result):
 
 
 def test_recorded_draws_are_not_taken_for_positions(result):
-    recorded = dataclasses.replace(result, draws={NASTY: 2 * result.draws[NASTY]})
+    recorded = dataclasses.replace(result, draws={NASTY: 2 * result.draws[NASTY]}, record=abs)
     assert not hasattr(recorded.to_arviz(), "log_likelihood")
     with pytest.raises(ValueError, match="without record="):
         recorded.to_arviz(log_likelihood=True)

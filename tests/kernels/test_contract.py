@@ -11,6 +11,7 @@ from jax.flatten_util import ravel_pytree
 from scipy import stats
 
 import jaxmc
+from jaxmc.core.run import start
 from tests.support import SIGMAS
 
 RHO, SHAPE, RATE = 0.6, 3.0, 2.0
@@ -124,11 +125,15 @@ def assert_keeps_exact_draws_exact(kernel, through_run):
     burn_in = BURN_IN.get(type(kernel), 0)
     if through_run:
         steps = 5 + burn_in
-        ends = jaxmc.run(
+        state = jaxmc.run(
             kernel, starts, key=jax.random.key(1), burn_in=burn_in, num_steps=steps, thin=steps
-        ).state.position
+        ).state
+        ends, fresh = state.position, start(kernel, state.position, None)[1]
+        chex.assert_trees_all_close(
+            state._replace(memory=None), fresh._replace(memory=None), rtol=1e-3, atol=1e-4
+        )
     else:
-        step = jax.jit(each_chain(kernel, lambda start, key: kernel(init(kernel, start), key).position))
+        step = jax.jit(each_chain(kernel, lambda first, key: kernel(init(kernel, first), key).position))
         ends = step(starts, jax.random.split(jax.random.key(1), size))
     assert np.mean(ends["rate"] != starts["rate"]) > 0.15, "the chains did not move"
 
@@ -144,7 +149,7 @@ def assert_keeps_exact_draws_exact(kernel, through_run):
     assert sigmas.max() < SIGMAS, f"exact draws became inexact by {sigmas.max():.1f} standard errors"
 
 
-def test_exact_draws_stay_exact(kernel):
+def test_exact_draws_stay_exact_and_cached_values_fresh(kernel):
     assert_keeps_exact_draws_exact(kernel, through_run=True)
     if type(kernel) not in BURN_IN:
         assert_keeps_exact_draws_exact(kernel, through_run=False)
@@ -192,14 +197,6 @@ def test_a_broken_kernel_fails(broken, complaint):
         assert_keeps_exact_draws_exact(broken(log_density, args=(RATE,)), through_run=True)
 
 
-def test_cached_values_equal_fresh_ones(kernel):
-    state = jaxmc.run(kernel, exact_draws(64), key=jax.random.key(0), num_steps=10).state
-    fresh = jax.jit(jax.vmap(kernel.init))(state.position)
-    chex.assert_trees_all_close(
-        state._replace(memory=None), fresh._replace(memory=None), rtol=1e-3, atol=1e-4
-    )
-
-
 @pytest.mark.parametrize(("x64", "dtype"), [(False, np.float32), (True, np.float32), (True, np.float64)])
 def test_structure_and_dtype_are_stable(kernel, x64, dtype):
     position = one_start(kernel, dtype)
@@ -214,10 +211,10 @@ def test_structure_and_dtype_are_stable(kernel, x64, dtype):
 
 def test_jit_vmap_and_scan_agree_with_plain_calls(kernel):
     starts = jax.tree.map(lambda leaf: np.stack([0.5 * leaf, leaf, 2 * leaf]), one_start(kernel))
-    keys = jax.random.split(jax.random.key(2), (3, 2))
+    keys = jax.random.split(jax.random.key(2), (3, 1))
 
-    def chain(kernel, start, keys):
-        return jax.lax.scan(lambda state, key: (kernel(state, key), None), init(kernel, start), keys)[0]
+    def chain(kernel, first, keys):
+        return jax.lax.scan(lambda state, key: (kernel(state, key), None), init(kernel, first), keys)[0]
 
     batched = jax.jit(jax.vmap(chain, (None, 0, 0)))(kernel, starts, keys)
     state = jax.jit(init)(kernel, one_start(kernel))

@@ -33,7 +33,21 @@ def result_of(kernel, draws, last=None, diverging=None):
     zeros = np.zeros(draws.shape[:2])
     info = jaxmc.Info(zeros, zeros, zeros if diverging is None else diverging, zeros, zeros)
     state = jaxmc.State(draws[:, -1] if last is None else last, zeros[:, 0])
-    return jaxmc.Result(draws, [], zeros, info, kernel, state, zeros[:, 0], 1, 0, 0)
+    return jaxmc.Result(
+        draws,
+        [],
+        zeros,
+        info,
+        kernel or jaxmc.Kernel(sum),
+        state,
+        zeros[:, 0],
+        1,
+        0,
+        0,
+        [],
+        None if last is None and kernel else abs,
+        zeros,
+    )
 
 
 def test_without_matplotlib_the_error_says_what_to_install(monkeypatch):
