@@ -5,6 +5,7 @@ A run is wrong if any reported mean is off by more than 4.5 standard errors of a
 
 import argparse
 import warnings
+import zlib
 
 import jax
 import numpy as np
@@ -27,7 +28,7 @@ def sweep(name, target, report, reference_ess):
     for seed in range(options.seeds):
         result, took = timed(
             lambda key: jaxmc.sample(target.log_density, np.zeros(target.dim), key=key, progress=False),
-            jax.random.key(seed),
+            jax.random.key(zlib.crc32(name.encode()) + seed),
         )
         values = np.asarray(report(result.draws.astype(float)), float)
         errors, noise = abs(values.mean((0, 1)) - target.mean), target.sd / np.sqrt(reference_ess)
@@ -36,9 +37,7 @@ def sweep(name, target, report, reference_ess):
         covered.append(np.mean(errors < 1.96 * np.hypot(jaxmc.mcse(values), noise)))
         seconds.append(took)
         kernels.add(type(result.kernel).__name__)
-    print_row(
-        name, converged, wrong, np.mean(covered), seconds[0], np.median(seconds), ", ".join(sorted(kernels))
-    )
+    print_row(name, converged, wrong, np.mean(covered), np.median(seconds), ", ".join(sorted(kernels)))
     return converged, wrong, np.mean(covered)
 
 
@@ -47,7 +46,6 @@ print_row(
     f"Converged, of {options.seeds}",
     "Wrong and converged",
     "Coverage",
-    "First call, s",
     "Median, s",
     "Kernel",
     header=True,
@@ -66,5 +64,5 @@ with jax.enable_x64(True):
             )
 converged, wrong, coverage = zip(*rows, strict=True)
 print_row(
-    "**All**", f"{sum(converged)} of {len(rows) * options.seeds}", sum(wrong), np.mean(coverage), "", "", ""
+    "**All**", f"{sum(converged)} of {len(rows) * options.seeds}", sum(wrong), np.mean(coverage), "", ""
 )

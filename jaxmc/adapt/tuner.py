@@ -19,6 +19,7 @@ from jaxmc.core.state import Info, State
 from jaxmc.kernels.hmc import HMC, MAX_STEPS
 from jaxmc.kernels.mala import MALA
 from jaxmc.kernels.nuts import NUTS
+from jaxmc.kernels.standardised import StandardisedHMC
 from jaxmc.kernels.tempering import ParallelTempering
 
 EARLY_REACH, LATE_REACH = 30.0, 2.0
@@ -32,6 +33,9 @@ CALM_PARTS, PART_ROUNDS = 0.7, 8
 
 RUNG_STEPS = 8
 """The most leapfrog steps on a rung of tempering, on average. Every rung waits for the slowest."""
+
+MAPPED_STEPS = 32
+"""The most under a standardising map. One that needs so many does not repay its cost."""
 
 SLOW = 0.7
 """Draws that correlate more than this are too close together to tune from."""
@@ -189,7 +193,8 @@ class Tuner:
             return
         settings = {"step_size": self._step_size, "metric": metric.as_metric(self._geometry, kernel.metric)}
         if isinstance(kernel, HMC):
-            if self._is_rung:
-                self._trajectories.most_steps = min(self._trajectories.most_steps, RUNG_STEPS)
+            if self._is_rung or isinstance(kernel, StandardisedHMC):
+                most = RUNG_STEPS if self._is_rung else MAPPED_STEPS
+                self._trajectories.most_steps = min(self._trajectories.most_steps, most)
             settings |= self._trajectories.settings(kernel, self._step_size)
         self.kernel = kernel.replace(**settings)

@@ -133,7 +133,7 @@ class Attempt:
         if request.patient:
             return False
         if isinstance(kernel, StandardisedHMC):
-            return slow and "long" in kinds
+            return "long" in kinds
         # Derivatives are probed once for each symptom. Peaks cost little to look for.
         kinds, self._examined = kinds - self._examined | ({"slow"} if slow else set()), self._examined | kinds
         if not (request.automatic and kinds and self._examine(Window.joined(history), kinds)):

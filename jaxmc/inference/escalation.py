@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from jaxmc.adapt import hierarchy, peaks
+from jaxmc.adapt.tuner import MAPPED_STEPS
 from jaxmc.adapt.window import Window
 from jaxmc.core.module import PyTree
 from jaxmc.core.state import Info, State
@@ -14,7 +15,7 @@ from jaxmc.core.target import Target
 from jaxmc.core.tracing import Trial
 from jaxmc.diagnostics.names import Names
 from jaxmc.inference.request import Request
-from jaxmc.inference.verdict import FUNNEL_EBFMI, RUNAWAY, broken_gradients, pooled_ebfmi
+from jaxmc.inference.verdict import EBFMI_LIMIT, FUNNEL_EBFMI, RUNAWAY, broken_gradients, pooled_ebfmi
 from jaxmc.kernels.gibbs import ExactDraw
 from jaxmc.kernels.hmc import HMC
 from jaxmc.kernels.random_walk import RandomWalk
@@ -36,15 +37,19 @@ MOST_TEMPERED = 2000
 
 
 def symptoms(kernel: Any, info: Info) -> set[str]:
-    """What a stretch of warm-up shows, at almost no cost."""
+    """What some draws show at almost no cost. HMC may yet succeed if it is only "long" or "strained"."""
     if not isinstance(kernel, HMC):
         return set()
-    found = set()
-    if pooled_ebfmi(info.energy.T) < FUNNEL_EBFMI:
-        found.add("ebfmi")
-    if info.num_evaluations.mean() > LONG:
-        found.add("long")
-    return found
+    ebfmi, most = (
+        pooled_ebfmi(info.energy.T),
+        0.75 * MAPPED_STEPS if isinstance(kernel, StandardisedHMC) else LONG,
+    )
+    signs = {
+        "ebfmi": ebfmi < EBFMI_LIMIT,
+        "strained": ebfmi < FUNNEL_EBFMI,
+        "long": info.num_evaluations.mean() > most,
+    }
+    return {name for name, shown in signs.items() if shown}
 
 
 def remedies(
@@ -87,16 +92,22 @@ def remedies(
         yield from apart
         return
     if type(kernel) is HMC and not request.patient and kinds - {"slow"}:
-        for found in _hierarchies(kernel, window, states.free, kinds <= {"long", "slow"}, tried.version):
+        for found in _hierarchies(
+            kernel, window, states.free, kinds <= {"long", "slow", "strained"}, tried.version
+        ):
             others = names.listed(np.setdiff1d(np.arange(len(names)), found.latent))
             note = f"The shape of {names.listed(found.latent)} varies with {others}, so it was standardised."
             yield using(StandardisedHMC, note, hierarchy=found)
-        if (
+        info = window.info
+        is_rough = (
             kernel.step_size < ROUGH_STEP
-            and not window.info.diverging.any()
-            and window.info.acceptance_rate.mean() < ROUGH_RATE
-        ):
-            jumps = "The gradient misses jumps in log_density, so a random walk was used."
+            and not info.diverging.any()
+            and info.acceptance_rate.mean() < ROUGH_RATE
+        )
+        # A density that falls to zero at an edge has a pole in its gradient there, which flings trajectories.
+        at_an_edge = kinds == {"divergences"} and ((info.acceptance_rate == 0) & ~info.diverging).any()
+        if is_rough or at_an_edge:
+            jumps = "The gradient misleads at jumps or edges of log_density, so a random walk was used."
             yield using(RandomWalk, broken_gradients(kernel, states) or jumps)
     if {"rhat", "stuck"} & kinds:
         yield from tempered(plain=False)
