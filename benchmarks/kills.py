@@ -20,7 +20,7 @@ def log_density(x):
 
 
 def draws(checkpoint=None):
-    options = {"num_warmup": 8000, "num_draws": 200, "thin": 150, "progress": False}
+    options = {"num_warmup": 1500, "num_draws": 200, "thin": 30, "progress": False}
     return jaxmc.sample(
         log_density, np.zeros(50), key=jax.random.key(0), checkpoint=checkpoint, **options
     ).draws

@@ -27,6 +27,9 @@ CANDIDATES, MOST_ROUNDS = 2, 40
 STEEP, MOST_PARENTS = 0.3, 16
 """A scale follows a parent if the log of its gradient correlates with it this much."""
 
+SHARED = 0.45
+"""A location's gradient opposes the signs of its children's with more than this correlation."""
+
 TIED = 0.02
 """Two coordinates interact if their entry of the whitened Hessian is larger."""
 
@@ -107,24 +110,18 @@ def from_draws(window: Window) -> Regressed | None:
     stretches = -fitted(parents, sizes[:, children])
     narrowness = np.exp(-(points[:, parents] - points[:, parents].mean(0)) @ stretches[1:])
     # A shared location's gradient is minus the sum of its children's, so it looks like one of them.
-    latent, ties = (
-        np.flatnonzero(children),
-        np.corrcoef(gradients[:, children] / narrowness, rowvar=False).reshape(children.sum(), -1),
-    )
-    own = _independent(ties < -max(4 / np.sqrt(len(points)), 0.1))
-    others = np.union1d(parents, latent[~own])
-    lines = np.stack(
-        [
-            fitted(others, points[:, [k]], w[:, None])[:, 0]
-            for k, w in zip(latent[own], narrowness.T[own], strict=True)
-        ]
-    )
-    scale = np.exp(stretches[0, own])
-    slopes = np.zeros((own.sum(), len(others)))
-    slopes[:, np.searchsorted(others, parents)] = stretches[1:, own].T
-    origin, shifts = points[:, others].mean(0), lines[:, 1:] / scale[:, None]
+    latent, signs = np.flatnonzero(children), _standard(np.sign(gradients[:, children]))
+    rest = signs.sum(1, keepdims=True) - signs
+    own = ~(np.mean(signs * _standard(rest), 0) < -SHARED)
+    own = own if own.mean() > 0.5 else np.ones_like(own)
+    # The narrowest draws place a line best, and its error there sets how deep a neck can be entered.
+    pairs = zip(latent[own], narrowness.T[own], strict=True)
+    lines = np.stack([fitted(latent[~own], points[:, [k]], weights[:, None])[:, 0] for k, weights in pairs])
+    others, scale = np.append(parents, latent[~own]).astype(np.int32), np.exp(stretches[0, own])
+    shifts = np.pad(lines[:, 1:] / scale[:, None], ((0, 0), (len(parents), 0)))
+    slopes = np.pad(stretches[1:, own].T, ((0, 0), (0, len(others) - len(parents))))
     return Regressed(
-        latent[own].astype(np.int32), lines[:, 0], scale, others.astype(np.int32), origin, shifts, slopes
+        latent[own].astype(np.int32), lines[:, 0], scale, others, points[:, others].mean(0), shifts, slopes
     )
 
 

@@ -120,7 +120,10 @@ def _hierarchies(kernel: HMC, window: Window, free: PyTree, only_slow: bool, ver
         curved = hierarchy.from_derivatives(target, window, jax.tree.map(lambda leaf: leaf[0], free), version)
     except (NotImplementedError, TypeError, ValueError):
         curved = None  # JAX cannot take third derivatives of every function that has a gradient.
-    for found in filter(None, (curved, hierarchy.from_draws(window))):
+    # Derivatives find few Gaussian coordinates in a hierarchy of another family.
+    for found in sorted(
+        filter(None, (curved, hierarchy.from_draws(window))), key=lambda each: -len(each.latent)
+    ):
         is_cheap = not getattr(found, "dense", False) and 2 * len(found.latent) >= window.points.shape[-1]
         if is_cheap or not only_slow:
             yield found
