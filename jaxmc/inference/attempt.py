@@ -35,6 +35,9 @@ RETRIES = 3
 EXAMINED = 64
 """The draws from which a failed run is diagnosed."""
 
+LEAST_WARMUP = 100
+"""After fewer steps than this, any target may look hard."""
+
 CURABLE = {"divergences", "ebfmi", "stuck", "rhat"}
 """The problems that another kernel may mend. Too small an ESS alone only shows a short run."""
 
@@ -130,7 +133,7 @@ class Attempt:
         """Whether warm-up, which may be `slow` to settle, already shows that another kernel is needed."""
         request, kernel = self.request, self._tuner.kernel
         kinds = escalation.symptoms(kernel, concatenate([window.info for window in history], 0))
-        if request.patient:
+        if request.patient or not self._is_warm():
             return False
         if isinstance(kernel, StandardisedHMC):
             return "long" in kinds
@@ -142,6 +145,10 @@ class Attempt:
         if not isinstance(self.remedies[0].kernel, ParallelTempering):
             self.remedies.append(request._replace(patient=True))
         return True
+
+    def _is_warm(self) -> bool:
+        """Whether warm-up may be long enough for trouble to be the target's fault."""
+        return self.request.num_warmup is None or self.request.num_warmup >= LEAST_WARMUP
 
     def _examine(self, window: Window, kinds: set[str]) -> bool:
         states = self._ensemble.states
@@ -195,11 +202,15 @@ class Attempt:
         kinds = {problem.kind for problem in self.result.problems} if self.result else set()
         if "time" in kinds or ("precision" in kinds and self._widen()):
             return
-        if self.request.automatic and self.request.num_warmup != 0 and kinds & CURABLE:
+        if self.request.automatic and self._is_warm() and kinds & CURABLE:
             still = np.zeros(self._ensemble.num_chains)
             window = self._ensemble.explore(self._tuner.kernel, EXAMINED, self._tuner.thin, still, 0.0)
             slow = escalation.symptoms(self._tuner.kernel, window.info)
-            self._examine(window, kinds & CURABLE | slow)
+            # In a run whose length the user set, a poor R-hat may only show that it is short.
+            kinds = {
+                "slow" if kind == "rhat" and self.request.num_draws else kind for kind in kinds & CURABLE
+            }
+            self._examine(window, kinds | slow)
 
     def _widen(self) -> bool:
         """Ask for float64, if the start is narrower and the user's functions accept it."""

@@ -23,6 +23,9 @@ STEPS, LEAPS = 8, 2
 FAR, LOWER = 7.0, 8.0
 """A find is this many standard deviations out, and no lower than this plus the usual spread."""
 
+VALLEY = 2.0
+"""The density halfway back from a find is lower by this much."""
+
 
 def scout(
     ensemble: Ensemble,
@@ -46,6 +49,8 @@ def scout(
     scouts = ensemble.states
     found = scouts.log_density > np.median(home.log_density) - LOWER - 2 * np.sqrt(size)
     found &= (abs(flatten_chains(scouts.free) - centre) > FAR * spread).any(1)
+    if found.any():  # A long tail is no peak: the way back from it climbs.
+        found &= ~(at((flatten_chains(scouts.free) + centre) / 2).log_density > scouts.log_density - VALLEY)
     found &= np.cumsum(found) <= count // 2
     ensemble.states = _chosen(found, scouts, home)
     return bool(found.any())
