@@ -19,7 +19,7 @@ from jaxmc.inference import escalation, precision, scouts
 from jaxmc.inference.collect import Plan, collect
 from jaxmc.inference.ensemble import Ensemble
 from jaxmc.inference.layout import choose_layout
-from jaxmc.inference.request import Request, Session
+from jaxmc.inference.request import Request, Resources
 from jaxmc.inference.result import Result
 from jaxmc.inference.starts import disperse, free_shapes, start_shapes, states_at
 from jaxmc.inference.verdict import UNCHECKED, Evidence, Problem, broken_gradients
@@ -51,22 +51,22 @@ class Attempt:
         remedies: The requests to try next.
     """
 
-    def __init__(self, request: Request, session: Session) -> None:
-        self.request, self.session = request, session
+    def __init__(self, request: Request, resources: Resources) -> None:
+        self.request, self.resources = request, resources
         self.result: Result | None = None
         self.chunks, self.remedies = range(0), list[Request]()
         self._examined: set[str] = set()
 
     def run(self) -> None:
         """Start, warm up, draw and check."""
-        request, session = self.request, self.session
+        request, resources = self.request, self.resources
         init, self._trial = request.init, trial(request.kernel, request.init, request.record)
-        if not session.journal.position:
-            session.journal.confirm(
+        if not resources.journal.position and not request.notes:
+            resources.journal.confirm(
                 f"log_density or record (under jax {jax.__version__})", self._trial.identity
             )
-            session.journal.align(session.runner.agree)
-        kernel = request.kernel.replace(args=session.runner.place(request.kernel.args))
+            resources.journal.align(resources.runner.agree)
+        kernel = request.kernel.replace(args=resources.runner.place(request.kernel.args))
         free, version = free_shapes(kernel, init), self._trial.version
         layout = choose_layout(
             sum(leaf.size for leaf in jax.tree.leaves(free)),
@@ -74,22 +74,22 @@ class Attempt:
             request.num_chains,
             request.target_ess,
             kernel.ensemble,
-            session.runner.num_groups,
+            resources.runner.num_groups,
         )
         # A run may resume on a machine with other cores.
         layout = layout._replace(
-            num_groups=session.journal.settled(f"groups at {session.journal.position}", layout.num_groups)
+            num_groups=resources.journal.settled(f"groups at {resources.journal.position}", layout.num_groups)
         )
         for_ess = None if request.target_ess is None else math.ceil(request.target_ess / layout.num_chains)
         least = min(n for n in (for_ess, request.num_draws) if n is not None)
-        check_draws_fit(self._trial.draw, layout.num_chains, least, session.spill)
+        check_draws_fit(self._trial.draw, layout.num_chains, least, resources.spill)
 
         rng, tuned = np.random.default_rng(request.seed), request.num_warmup != 0
         kernel = with_tunable_metric(kernel, free) if tuned else kernel
-        self._ensemble = Ensemble(layout, request.record, version, rng, session.runner, session.journal)
+        self._ensemble = Ensemble(layout, request.record, version, rng, resources.runner, resources.journal)
         with closing(self._ensemble) as ensemble:
             compiling = ensemble.compile_ahead(kernel, start_shapes(kernel, init, layout, version))
-            if session.runner.num_groups:  # Programs that span devices must start in one order everywhere.
+            if resources.runner.num_groups:  # Programs that span devices must start in one order everywhere.
                 compiling.result()
             starts = disperse(kernel, init, layout, version, rng)
             kernel.check(starts.position)
@@ -102,7 +102,7 @@ class Attempt:
 
     def _warm_up(self, rng: np.random.Generator, at: Callable[[np.ndarray], State]) -> bool:
         """Say whether to go on. `at` evaluates flat free points."""
-        request, ensemble, progress = self.request, self._ensemble, self.session.progress
+        request, ensemble, progress = self.request, self._ensemble, self.resources.progress
         progress.warming_up(request.num_warmup)
         warmup = Warmup(ensemble, self._tuner, request.num_warmup, rng, progress.advance, self._out_of_time)
         warmup.approach()
@@ -121,9 +121,9 @@ class Attempt:
 
         With a checkpoint it is never cut short, since that would change the draws.
         """
-        if not isinstance(self.session.journal, Checkpoint):
-            return self.session.has_spent(0.5)
-        if self.session.has_spent(1):
+        if not isinstance(self.resources.journal, Checkpoint):
+            return self.resources.has_spent(0.5)
+        if self.resources.has_spent(1):
             raise TimeoutError(
                 "max_seconds ran out in warm-up. The checkpoint has it: call sample again to go on."
             )
@@ -158,7 +158,7 @@ class Attempt:
         return bool(self.remedies)
 
     def _keep_draws(self) -> None:
-        request, ensemble, tuner, journal = self.request, self._ensemble, self._tuner, self.session.journal
+        request, ensemble, tuner, journal = self.request, self._ensemble, self._tuner, self.resources.journal
         thin = request.thin or (tuner.thin if request.num_draws is None else 1)
         guess = tuner.autocorrelation_time * tuner.thin / thin
         plan = Plan(request.target_ess, request.num_draws, thin, self._trial.draw, guess)
@@ -171,7 +171,7 @@ class Attempt:
                 journal.publish(self.chunks, self.result._without_draws)
 
             ensemble.states = tuner.kernel.end_warmup(ensemble.states)
-            evidence = collect(ensemble, tuner.kernel, plan, self.session, keep, give_way=left > 0)
+            evidence = collect(ensemble, tuner.kernel, plan, self.resources, keep, give_way=left > 0)
             if left == 0 or evidence.mixing is not None or not evidence.steps_too_large():
                 break
             tuner.shorten_step()

@@ -17,7 +17,7 @@ from jaxmc.diagnostics.series import MIN_DRAWS
 from jaxmc.inference.chunk import Draws
 from jaxmc.inference.ensemble import Ensemble
 from jaxmc.inference.mixing import measure, screen
-from jaxmc.inference.request import Session
+from jaxmc.inference.request import Resources
 from jaxmc.inference.verdict import Evidence
 
 LEAST_ESS = 400
@@ -64,7 +64,7 @@ def collect(
     ensemble: Ensemble,
     kernel: Kernel,
     plan: Plan,
-    session: Session,
+    resources: Resources,
     keep: Callable[[Evidence], None],
     give_way: bool = False,
     known: Draws | None = None,
@@ -76,13 +76,13 @@ def collect(
         give_way: Stop, with no measure of mixing, once steps prove too large.
         known: Earlier draws to go on from.
     """
-    num_chains, least_ess, progress = ensemble.num_chains, plan.target_ess or LEAST_ESS, session.progress
+    num_chains, least_ess, progress = ensemble.num_chains, plan.target_ess or LEAST_ESS, resources.progress
     store = _empty(plan.draw, ensemble) if known is None else known
     done = store.log_density.shape[1]
     # Warm-up's guess is rough for slow targets, and a second round costs less than an overshoot.
     first = max(math.ceil(least_ess * min(plan.autocorrelation_time, 1.5) / num_chains), FIRST_DRAWS, done)
     most = max(
-        min(plan.num_draws or LIMIT_GROWTH * first, most_draws(plan.draw, num_chains, session.spill)), done
+        min(plan.num_draws or LIMIT_GROWTH * first, most_draws(plan.draw, num_chains, resources.spill)), done
     )
     wanted, late = most if plan.target_ess is None else min(first, most), False
 
@@ -91,13 +91,13 @@ def collect(
 
     while True:
         if wanted > store.log_density.shape[1]:
-            store = _enlarged(store, done, min(int(MOST_GROWTH * wanted), most), session.spill)
+            store = _enlarged(store, done, min(int(MOST_GROWTH * wanted), most), resources.spill)
         progress.sampling(done, wanted)
         while done < wanted and not late:
             done += (count := ensemble.draw(kernel, store, range(done, wanted), plan.thin))
             keep(so_far())
             progress.advance(count)
-            late = session.has_spent(1)
+            late = resources.has_spent(1)
         evidence = so_far()._replace(cut_short=done < wanted)
         draws = evidence.draws
         if done < MIN_DRAWS or (give_way and not late and evidence.steps_too_large()):

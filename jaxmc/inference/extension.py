@@ -19,7 +19,7 @@ from jaxmc.inference.devices import runner_for
 from jaxmc.inference.ensemble import Ensemble
 from jaxmc.inference.layout import Layout
 from jaxmc.inference.progress import Progress
-from jaxmc.inference.request import Session, folder, length, positive
+from jaxmc.inference.request import Resources, folder, length, positive
 from jaxmc.inference.verdict import UNCHECKED, Evidence
 from jaxmc.storage.journal import Journal
 
@@ -51,8 +51,8 @@ def extend(result: Any, num_draws: Any, target_ess: Any, max_seconds: Any, spill
     with result.precision(), closing(Progress(progress)) as bar, serial_blas(), np.errstate(all="ignore"):
         kernel, states = result.kernel.replace(args=runner.place(result.kernel.args)), checked_states(result)
         tried = trial(kernel, jax.tree.map(lambda leaf: leaf[0], states.position), result.record)
-        session = Session(bar, runner, Journal(), folder(spill), *budget)
-        check_draws_fit(tried.draw, num_chains, done + (num_draws or 1), session.spill)
+        resources = Resources(bar, runner, Journal(), folder(spill), *budget)
+        check_draws_fit(tried.draw, num_chains, done + (num_draws or 1), resources.spill)
         groups = runner.num_groups or len(result.words)
         layout = Layout(0, num_chains, groups, result.superchains, tried.one_by_one(num_chains))
         plan = Plan(target_ess, num_draws and done + num_draws, result.thin, tried.draw, 1.0)
@@ -70,7 +70,7 @@ def extend(result: Any, num_draws: Any, target_ess: Any, max_seconds: Any, spill
                 result.num_evaluations,
             )
             try:
-                evidence = collect(ensemble, kernel, plan, session, keep, known=known)
+                evidence = collect(ensemble, kernel, plan, resources, keep, known=known)
                 keep(evidence, evidence.problems(ensemble.states))
             except KeyboardInterrupt:
                 if latest is result:

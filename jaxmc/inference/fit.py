@@ -9,18 +9,18 @@ import numpy as np
 from jaxmc.diagnostics.series import Series
 from jaxmc.inference.attempt import Attempt
 from jaxmc.inference.mixing import tabulate
-from jaxmc.inference.request import Request, Session
+from jaxmc.inference.request import Request, Resources
 from jaxmc.inference.result import Result
 from jaxmc.inference.verdict import UNCHECKED
 
 
-def fit(request: Request, session: Session) -> Result:
+def fit(request: Request, resources: Resources) -> Result:
     """The first result that converges, or else the one that mixed best. Ctrl-C gives the best so far."""
     first = request._replace(init=request.kernel.as_arrays("init", request.init))
     best: Attempt | None = None
     pending, failed = [first], []
     while pending:
-        attempt = Attempt(pending.pop(0), session)
+        attempt = Attempt(pending.pop(0), resources)
         wide = any(leaf.dtype == np.float64 for leaf in jax.tree.leaves(attempt.request.init))
         try:
             with jax.enable_x64(wide or jax.enable_x64.value):
@@ -44,7 +44,7 @@ def fit(request: Request, session: Session) -> Result:
         result = replace(
             result, notes=[*result.notes, f"{' and '.join(dict.fromkeys(failed))} did no better."]
         )
-    session.journal.publish(best.chunks, result._without_draws, final=True)
+    resources.journal.publish(best.chunks, result._without_draws, final=True)
     return result
 
 

@@ -59,7 +59,7 @@ class Request(NamedTuple):
         } | counts
 
 
-class Session(NamedTuple):
+class Resources(NamedTuple):
     """The means of a run.
 
     Attributes:

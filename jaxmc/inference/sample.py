@@ -18,7 +18,7 @@ from jaxmc.core.target import NotDifferentiableError, Target
 from jaxmc.inference.devices import runner_for
 from jaxmc.inference.fit import fit
 from jaxmc.inference.progress import Progress
-from jaxmc.inference.request import Request, Session, folder, length, positive
+from jaxmc.inference.request import Request, Resources, folder, length, positive
 from jaxmc.inference.result import Result
 from jaxmc.kernels.categorical import Categorical
 from jaxmc.kernels.gibbs import Gibbs
@@ -96,7 +96,7 @@ def sample(
     with closing(journal), closing(Progress(progress)) as bar, serial_blas():
         for name, value in request.identity().items() if checkpoint is not None else ():
             journal.confirm(name, value)
-        result = carry_out(request, discrete, Session(bar, runner, journal, spill, *budget))
+        result = carry_out(request, discrete, Resources(bar, runner, journal, spill, *budget))
     return result._announced()
 
 
@@ -142,15 +142,16 @@ def make_request(
     )
 
 
-def carry_out(request: Request, discrete: Any, session: Session) -> Result:
+def carry_out(request: Request, discrete: Any, resources: Resources) -> Result:
     """`fit`, by a random walk if the default kernel finds no derivative."""
     # Tuning meets overflow and 0 / 0 on hard targets. It checks its results, so NumPy's warnings are noise.
     with np.errstate(all="ignore"):
         with suppress(*[NotDifferentiableError] * request.automatic):
-            return fit(request, session)
+            return fit(request, resources)
         walk = _chosen(RandomWalk, request.kernel, request.init, discrete)
         return fit(
-            request.noting("log_density has no derivative, so a random walk was used.", kernel=walk), session
+            request.noting("log_density has no derivative, so a random walk was used.", kernel=walk),
+            resources,
         )
 
 

@@ -16,7 +16,7 @@ from jaxmc.core.module import PyTree
 from jaxmc.diagnostics.estimators import SamplingWarning
 from jaxmc.inference.batch import Batch
 from jaxmc.inference.progress import Progress
-from jaxmc.inference.request import Session
+from jaxmc.inference.request import Resources
 from jaxmc.inference.result import Result
 from jaxmc.inference.sample import carry_out, make_request
 from jaxmc.storage.journal import Journal
@@ -46,13 +46,13 @@ def sample_each(
     requests = [make_request(log_density, init, *own, **options) for own in zip(seeds, args, strict=True)]
     width = min(arguments.count("batch_size", batch_size), len(args))
     batch, pending, results = Batch(width), enumerate(requests), {}
-    session = Session(Progress(False), batch, Journal(), None, time.monotonic(), None)
+    resources = Resources(Progress(False), batch, Journal(), None, time.monotonic(), None)
 
     def work() -> None:
         try:
             for index, request in pending:
                 try:
-                    results[index] = carry_out(request, options.get("discrete"), session)
+                    results[index] = carry_out(request, options.get("discrete"), resources)
                 except Exception as error:
                     error.add_note(f"This was for args[{index}].")
                     list(pending)  # The other threads start no more fits.

@@ -27,8 +27,6 @@ COMMIT_SECONDS = 1.0
 PIECE = 2**28
 """SQLite holds under a gigabyte in one value."""
 
-_ELSEWHERE = "It is left as it is. Use another path, or open it with jaxmc.load and extend that."
-
 
 class Journal:
     """A run with no checkpoint.
@@ -82,10 +80,7 @@ class Checkpoint(Journal):
         else:
             # Tuning on another processor may round differently.
             if stored[0].shape != request.shape or not np.allclose(stored[0], request, 1e-4, 1e-6, True):
-                raise StorageError(
-                    f"{self._path} is a checkpoint of another model or kernel, or of another version of "
-                    f"jaxmc. {_ELSEWHERE}"
-                )
+                raise self._foreign("another model or kernel, or of another version of jaxmc")
             done = jax.tree.unflatten(structure, stored[1:])
         self.position += 1
         return done
@@ -97,7 +92,7 @@ class Checkpoint(Journal):
 
     def confirm(self, name: str, value: Any) -> None:
         if self.settled(name, value) != value:
-            raise StorageError(f"{self._path} is a checkpoint of a run with a different {name}. {_ELSEWHERE}")
+            raise self._foreign(f"a run with a different {name}")
 
     def publish(self, chunks: range, describe: Callable[[], PyTree], final: bool = False) -> None:
         if (
@@ -147,6 +142,13 @@ class Checkpoint(Journal):
             raise sqlite3.DatabaseError("it is not a whole checkpoint")
         codec.check_version(self._path, version)
         self._whole = True
+
+    def _foreign(self, origin: str) -> StorageError:
+        self._whole = False  # Nothing of this run may be added to it.
+        return StorageError(
+            f"{self._path} is a checkpoint of {origin}. It is left as it is. Use another path, or open it "
+            "with jaxmc.load and extend that."
+        )
 
     def _get(self, name: str, first: Any = ()) -> Any:
         with self._explained():

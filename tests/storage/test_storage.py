@@ -162,6 +162,13 @@ def test_a_killed_process_resumes(tmp_path):
     assert_same(fitted(num_draws=400, thin=100, checkpoint=path), fitted(num_draws=400, thin=100))
 
 
+def test_a_run_that_changes_its_kernel_resumes(tmp_path):
+    box = jaxmc.black_box(lambda x: -0.5 * x**2, vectorized=True)
+    first = sample(box, 0.0, checkpoint=tmp_path / "run")
+    assert "no derivative" in first.notes[0]
+    assert_same(sample(box, 0.0, checkpoint=tmp_path / "run"), first)
+
+
 def newer(path):
     if path.suffix == ".npz":
         np.savez(path, manifest=np.frombuffer(b'{"version": 99}', np.uint8))
