@@ -106,7 +106,11 @@ def assert_exact(kernel, space, burn_in=0, from_one_state=False):
     return trace
 
 
-@pytest.mark.parametrize("name", KERNELS)
+BY_MATRIX = ("categorical", "spins", "informed", "swap_change", "neighbours", "strings", "mixture")
+"""tests/mixing checks these exactly, by their transition matrices."""
+
+
+@pytest.mark.parametrize("name", [name for name in KERNELS if name not in BY_MATRIX or name == "spins"])
 def test_the_target_is_invariant_and_is_reached(name):
     make, space = KERNELS[name]
     kernel = make(log_density, args=(COUPLING,))

@@ -15,7 +15,7 @@ from scipy import stats
 import jaxmc
 from jaxmc.mixing import transport
 from jaxmc.mixing.bounds import MixingBound
-from tests.kernels.test_discrete import COUPLING, KERNELS, TRIPLES, codes, log_density
+from tests.kernels.test_discrete import BY_MATRIX, COUPLING, KERNELS, TRIPLES, codes, log_density
 from tests.support import SIGMAS, assert_within, normal
 
 KEY = jax.random.key(0)
@@ -54,10 +54,7 @@ def exact_gibbs(density, **options):
 
 
 DISCRETE = {
-    **{
-        name: KERNELS[name]
-        for name in ("categorical", "spins", "informed", "swap_change", "neighbours", "strings", "mixture")
-    },
+    **{name: KERNELS[name] for name in BY_MATRIX},
     "proposal": (independent, TRIPLES),
     "exact_gibbs": (exact_gibbs, KERNELS["gibbs"][1]),
 }
