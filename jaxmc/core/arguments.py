@@ -64,6 +64,12 @@ def key_words(key: Any) -> jax.Array:
     return key if key.shape == (2,) else key[-2:]
 
 
+def raw(array: Any) -> Any:
+    """A typed key as its words, and anything else as it is."""
+    is_key = isinstance(array, jax.Array) and jnp.issubdtype(array.dtype, jax.dtypes.prng_key)
+    return jax.random.key_data(array) if is_key else array
+
+
 def arrays(name: str, tree: PyTree, floating: PyTree) -> PyTree:
     """A pytree of real arrays in JAX's current precision.
 

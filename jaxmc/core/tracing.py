@@ -6,10 +6,9 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from jaxmc.core.arguments import is_traced
+from jaxmc.core.arguments import is_traced, raw
 from jaxmc.core.dependence import factorising_work, has_fixed_cost, largest_array
 from jaxmc.core.host import on_cpu
 from jaxmc.core.kernel import Kernel
@@ -90,8 +89,7 @@ def trial(kernel: Kernel, position: PyTree, record: Callable[[PyTree], PyTree] |
     digest = hashlib.sha256(re.sub(_ADDRESS, "", text := str(traced)).encode())
     for constant in traced.consts:
         if not is_traced(constant):
-            is_key = jnp.issubdtype(constant.dtype, jax.dtypes.prng_key)
-            digest.update(np.ravel(jax.random.key_data(constant) if is_key else constant).view(np.uint8).data)
+            digest.update(np.ravel(raw(constant)).view(np.uint8).data)
     version = digest.digest() + "".join(re.findall(_ADDRESS, text)).encode()
     largest = largest_array(traced.jaxpr, len(jax.tree.leaves(kernel)))
     return Trial(

@@ -57,8 +57,7 @@ def expectation_after(
     words, num_steps = arguments.key_words(key), arguments.count("num_steps", num_steps)
     _check_kind(kernel)
     kernel, states, _ = start(couplable(kernel), starts, None)
-    if not all(isinstance(part, ExactDraw | SiteKernel | MetropolisKernel) for part in elementary(kernel)):
-        _check_smooth(kernel, states)
+    _check_smooth(kernel, states)
 
     def value(*positions: PyTree) -> PyTree:
         if check:

@@ -132,9 +132,9 @@ class Attempt:
     def _is_outdone(self, history: Sequence[Window], slow: bool) -> bool:
         """Whether warm-up, which may be `slow` to settle, already shows that another kernel is needed."""
         request, kernel = self.request, self._tuner.kernel
-        kinds = escalation.symptoms(kernel, concatenate([window.info for window in history], 0))
         if request.patient or not self._is_warm():
             return False
+        kinds = escalation.symptoms(kernel, concatenate([window.info for window in history], 0))
         if isinstance(kernel, StandardisedHMC):
             return "long" in kinds
         # Derivatives are probed once for each symptom. Peaks cost little to look for.

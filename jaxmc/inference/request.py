@@ -105,9 +105,7 @@ def folder(spill: Any) -> Path | None:
 
 def _digest(tree: PyTree) -> str:
     digest = hashlib.sha256()
-    for leaf in jax.tree.leaves(tree):
-        is_key = isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
-        leaf = jax.random.key_data(leaf) if is_key else leaf
+    for leaf in map(arguments.raw, jax.tree.leaves(tree)):
         for part in (
             [shard.data for shard in leaf.addressable_shards] if isinstance(leaf, jax.Array) else [leaf]
         ):

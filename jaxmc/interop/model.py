@@ -113,7 +113,7 @@ def _checkable(deterministics: Bound, parameters: Named) -> Named:
 def _completed(result: Result, derive: Bound, annotations: Named) -> Result:
     """`result` with the true values of all deterministic quantities, and the means to get the likelihood."""
     draws = {name: result.draws[name] for name in derive.program.position}
-    with jax.enable_x64(jax.enable_x64.value or result.log_density.dtype.itemsize == 8):
+    with result.precision():
         # `sample` may have moved to float64. A trace made now holds the data, whatever later happens to them.
         derive = Bound.of(derive, {name: leaf[0, 0] for name, leaf in draws.items()})
         deterministics, pointwise = derive.part(0), derive.part(1)

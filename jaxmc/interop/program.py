@@ -12,6 +12,7 @@ import numpy as np
 from jax.extend.core import Literal
 from jax.interpreters.partial_eval import dce_jaxpr
 
+from jaxmc.core.arguments import raw
 from jaxmc.core.dependence import hoisted
 from jaxmc.core.module import PyTree
 
@@ -110,9 +111,7 @@ class Bound:
 
 def digest(array: Any) -> tuple[Any, ...]:
     """What tells an array from any other."""
-    if isinstance(array, jax.Array) and jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key):
-        array = jax.random.key_data(array)
-    array = np.asarray(array)
+    array = np.asarray(raw(array))
     return array.shape, array.dtype, hashlib.sha256(array.tobytes()).digest()
 
 
