@@ -135,7 +135,7 @@ def nutpie_low_rank(target, key):
 
 
 PEERS = {
-    f.__name__: f for f in (numpyro_nuts, numpyro_dense, blackjax_fisher, blackjax_chees, nutpie_low_rank)
+    f.__name__: f for f in (numpyro_dense, numpyro_nuts, blackjax_fisher, blackjax_chees, nutpie_low_rank)
 }
 
 

@@ -14,8 +14,10 @@ from peers import PEERS
 from targets import TARGETS
 from timing import print_row
 
+START_SECONDS = 15  # for a heat's imports, and for judging its draws
 
-def heat(options, sampler, target, seed):
+
+def heat(options, sampler, target, seed, timeout):
     """The result of one heat, or None if it failed or ran out of time. Details go to stderr."""
     command = [
         sys.executable,
@@ -26,7 +28,7 @@ def heat(options, sampler, target, seed):
         str(seed),
     ]
     try:
-        done = subprocess.run(command, capture_output=True, text=True, timeout=options.timeout, check=True)
+        done = subprocess.run(command, capture_output=True, text=True, timeout=timeout, check=True)
         row = report = json.loads(done.stdout.splitlines()[-1])
     except subprocess.TimeoutExpired:
         row, report = None, "ran out of time"
@@ -34,6 +36,21 @@ def heat(options, sampler, target, seed):
         row, report = None, f"failed: {error.stderr.splitlines()[-1:]}"
     print(sampler, target, seed, report, file=sys.stderr, flush=True)
     return row
+
+
+def right_peers(options, target):
+    """The heats of the peers that were right. If every peer is wrong, they get the next seed."""
+    for seed in options.seeds:
+        right, timeout = {}, options.timeout
+        for peer in options.peers:
+            row = heat(options, peer, target, seed, timeout)
+            if row and row["right"]:
+                right[peer] = row
+                # No pilot reaches twice the ESS wanted, so one that takes longer than this cannot win.
+                timeout = min(timeout, 2 * row["cold"] + START_SECONDS)
+        if right:
+            break
+    return right
 
 
 def mean_times(rows):
@@ -57,15 +74,10 @@ def main():
     )
     ratios = {"warm": [], "cold": []}
     for target in options.targets:
-        ours = [heat(options, "jaxmc", target, seed) for seed in options.seeds]
+        ours = [heat(options, "jaxmc", target, seed, options.timeout) for seed in options.seeds]
         if None in ours:
             sys.exit(f"jaxmc did not finish {target}")
-        peers = {peer: heat(options, peer, target, options.seeds[0]) for peer in options.peers}
-        # A wrong answer wins nothing. If every peer is wrong, they get the other seeds.
-        for seed in options.seeds[1:]:
-            if not any(row and row["right"] for row in peers.values()):
-                peers = {peer: row and heat(options, peer, target, seed) for peer, row in peers.items()}
-        right = {peer: row for peer, row in peers.items() if row and row["right"]}
+        right = right_peers(options, target)
         cells = []
         for kind, seconds in mean_times(ours).items():
             if not right:

@@ -7,6 +7,7 @@ Each builder takes the folder of a posteriordb clone. Enable float64 before call
 import json
 import zipfile
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,6 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.nn import log_sigmoid, sigmoid
 from jax.scipy.stats import cauchy, norm, t
+from simulated import SIMULATED
 
 
 class Target(NamedTuple):
@@ -188,10 +190,17 @@ def wide_logistic(root, dim=1000):
     return Target(dim, log_density, lambda x: x, np.zeros(dim), scale * np.pi / np.sqrt(3))
 
 
-TARGETS = {
+def with_reference(build, root):
+    moments = json.loads(Path(__file__).with_name("references.json").read_text())[build.__name__]
+    return Target(*build(), np.array(moments["mean"]), np.array(moments["sd"]))
+
+
+YARDSTICK = {
     build.__name__: build
     for build in (
         eight_schools, ar5, kidiq, diamonds, garch, mixture, gp_poisson, motorcycle_gp,
         rotated_gaussian, wide_logistic,
     )
 }  # fmt: skip
+FAMILIES = {build.__name__: partial(with_reference, build) for build in SIMULATED}
+TARGETS = YARDSTICK | FAMILIES

@@ -1,0 +1,75 @@
+"""Split the time of `sample` on each target into its parts, beside the limit of one gradient for each draw."""
+
+import argparse
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from unittest.mock import patch
+
+import jax
+import jax.numpy as jnp
+from heat import WANTED_ESS
+from targets import TARGETS
+from timing import best_of, print_row, timed
+
+import jaxmc
+from jaxmc.inference.attempt import Attempt
+from jaxmc.inference.ensemble import Ensemble
+
+REPEATS = 100
+
+
+def gradient_seconds(target, result):
+    """Of one chain's gradient, when each core evaluates a batch of them in a compiled loop."""
+    groups = result.state.position.reshape(len(result.words), -1, target.dim)
+    gradient = jax.vmap(jax.grad(target.log_density))
+    loop = jax.jit(lambda x: jax.lax.fori_loop(0, REPEATS, lambda _, x: x + 1e-15 * gradient(x), x))
+    with ThreadPoolExecutor(len(groups)) as pool:
+        seconds = best_of(4, lambda: list(pool.map(lambda x: jax.block_until_ready(loop(x)), groups)))
+    return seconds / REPEATS / groups[..., 0].size
+
+
+def staged(target, key):
+    """A result, and the seconds of the whole call and of its stages."""
+    spent = Counter()
+
+    def clocked(owner, name):
+        method = getattr(owner, name)
+
+        def call(*args):
+            value, seconds = timed(method, *args)
+            spent[name] += seconds
+            return value
+
+        return patch.object(owner, name, call)
+
+    def run():
+        init = jnp.zeros(target.dim)
+        return [jaxmc.sample(target.log_density, init, key=key, target_ess=WANTED_ESS, progress=False)]
+
+    with clocked(Attempt, "_keep_draws"), clocked(Ensemble, "draw"):
+        (result,), spent["all"] = timed(run)
+    return result, spent
+
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("posteriordb", type=Path, help="a clone of github.com/stan-dev/posteriordb")
+parser.add_argument("--targets", nargs="+", choices=TARGETS, default=list(TARGETS))
+options = parser.parse_args()
+jax.config.update("jax_enable_x64", True)
+parts = "Compilation", "Warm-up", "Draws", "of which plain gradients would take", "Diagnostics"
+print_row("Target", *parts, "Limit", "Gradients for each effective draw", header=True)
+for name in options.targets:
+    target, key = TARGETS[name](options.posteriordb), jax.random.key(0)
+    (_, cold), (result, warm) = staged(target, key), staged(target, key)
+    each, count = gradient_seconds(target, result), int(result.info.num_evaluations.sum())
+    print_row(
+        name,
+        cold["all"] - warm["all"],
+        warm["all"] - warm["_keep_draws"],
+        warm["draw"],
+        each * count,
+        warm["_keep_draws"] - warm["draw"],
+        each * WANTED_ESS,
+        count / WANTED_ESS,
+    )
