@@ -1,6 +1,7 @@
-"""Checks of users' arguments. Each returns the value in the one form that jaxmc works with."""
+"""Users' arguments: what they hold, and checks that return them in the one form that jaxmc works with."""
 
 import numbers
+from contextlib import AbstractContextManager
 from typing import Any
 
 import jax
@@ -13,6 +14,17 @@ from jaxmc.core.module import PyTree, Scalar
 def is_traced(tree: PyTree) -> bool:
     """Whether any leaf has no value yet, because a JAX transformation is tracing it."""
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
+def tree_size(tree: PyTree) -> int:
+    """How many numbers a pytree holds. Its leaves may be arrays, shapes or Python numbers."""
+    return sum(int(np.size(leaf)) for leaf in jax.tree.leaves(tree))
+
+
+def precision_of(tree: PyTree) -> AbstractContextManager[None]:
+    """A context in which JAX narrows none of these arrays to 32 bits."""
+    is_wide = any(leaf.dtype.itemsize == 8 for leaf in jax.tree.leaves(tree))
+    return jax.enable_x64(jax.enable_x64.value or is_wide)
 
 
 def count(name: str, value: Any, least: int = 1) -> int:
@@ -71,10 +83,7 @@ def raw(array: Any) -> Any:
 
 
 def arrays(name: str, tree: PyTree, floating: PyTree) -> PyTree:
-    """A pytree of real arrays in JAX's current precision.
-
-    Integers are made floats in the leaves so flagged.
-    """
+    """A pytree of real arrays in JAX's current precision, with floats in the leaves flagged `floating`."""
 
     def convert(path: Any, leaf: Any, floating: bool) -> Any:
         array = leaf if isinstance(leaf, jax.Array) else np.asarray(leaf)
@@ -90,9 +99,31 @@ def arrays(name: str, tree: PyTree, floating: PyTree) -> PyTree:
         return array.astype(dtype)
 
     tree = jax.tree.map_with_path(convert, tree, floating)
-    if not any(leaf.size for leaf in jax.tree.leaves(tree)):
+    if not tree_size(tree):
         raise ValueError(f"{name} holds no numbers, so there is nothing to sample.")
     return tree
+
+
+def host_draws(draws: PyTree) -> PyTree:
+    """Real NumPy arrays shaped (chain, draw, ...). A list of chains becomes one array."""
+    if is_traced(draws):
+        raise TypeError("Diagnostics and plots run in NumPy: call them outside jit, vmap and grad.")
+
+    def is_list_of_chains(node: PyTree) -> bool:
+        return isinstance(node, list) and all(np.ndim(leaf) < 2 for leaf in jax.tree.leaves(node))
+
+    def convert(path: Any, leaf: Any) -> np.ndarray:
+        array, name = np.asarray(leaf), f"draws{jax.tree_util.keystr(path)}"
+        if array.ndim < 2:
+            raise ValueError(
+                f"{name} must be shaped (chain, draw, ...), but has shape {array.shape}. "
+                f"For one chain, pass {name}[None]."
+            )
+        if array.dtype.kind in "cOSU":
+            raise TypeError(f"{name} must hold real numbers, but has dtype {array.dtype}.")
+        return array
+
+    return jax.tree.map_with_path(convert, draws, is_leaf=is_list_of_chains)
 
 
 def like(name: str, position: PyTree, candidate: PyTree) -> PyTree:

@@ -34,8 +34,7 @@ def black_box(function: Callable[..., Any], *, vectorized: bool = False) -> Call
         return on_host
 
     def log_density(position: PyTree, *args: Any) -> jax.Array:
-        # Numbers cross as bytes: the thread that runs a callback would round float64 unless 64-bit mode is
-        # global.
+        # Numbers cross as bytes: a callback's thread would round float64 unless 64-bit mode is global.
         leaves, structure = jax.tree.flatten(jax.tree.map(jnp.asarray, (position, args)))
         dtype = jnp.result_type(jnp.float32, *jax.tree.leaves(position))
         on_host = callback(structure, (dtype, *(leaf.dtype for leaf in leaves)))

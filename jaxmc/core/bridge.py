@@ -39,15 +39,16 @@ class Gaussian(Module):
         return parts[0] if len(parts) == 1 else jax.nn.logsumexp(parts) - math.log(len(parts))
 
     def redraw(self, free: PyTree, normal: jax.Array, uniform: Scalar = 0.0) -> PyTree:
-        """`free` with its real leaves drawn afresh."""
+        """`free` with its real leaves drawn afresh, from the part that `uniform` chooses."""
         if not any(self.real):
             return free
         point, unravel, mask = self._flat(free)
-        centre, width = (
-            x if np.ndim(x) < 2 else jnp.asarray(x)[jnp.int32(uniform * len(x))]
-            for x in (self.centre, self.width)
-        )
-        return unravel(jnp.where(mask, centre + width * normal, point).astype(point.dtype))
+
+        def chosen(rows: Any) -> Any:
+            return rows if np.ndim(rows) < 2 else jnp.asarray(rows)[jnp.int32(uniform * len(rows))]
+
+        drawn = chosen(self.centre) + chosen(self.width) * normal
+        return unravel(jnp.where(mask, drawn, point).astype(point.dtype))
 
     def _flat(self, free: PyTree) -> tuple[jax.Array, Any, np.ndarray]:
         point, unravel = ravel_pytree(free)

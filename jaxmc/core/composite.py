@@ -17,6 +17,11 @@ def unaimed(position: PyTree, *args: Any) -> Any:
     raise TypeError("This kernel is a part of another. Give it a target with replace(log_density=...).")
 
 
+def is_class(part: Any) -> bool:
+    """Whether a part is given as a class, or a `functools.partial` of one."""
+    return isinstance(getattr(part, "func", part), type)
+
+
 class Report(NamedTuple):
     """The last move of one part. It holds the part's own memory, and is what the part is tuned from.
 
@@ -79,13 +84,10 @@ class Composite(Kernel):
         return self.move(state, self.draw(key, state))
 
     def adopt(self, name: str, parts: Sequence[Any]) -> tuple[Kernel, ...]:
-        """Make kernels of `parts`, which may be classes.
-
-        Take over args and constraints that only they have.
-        """
+        """Make kernels of `parts`, which may be classes. Take the args and constraints only they have."""
         kernels = []
         for part in parts:
-            if isinstance(getattr(part, "func", part), type):
+            if is_class(part):
                 part = part(self.log_density)
             if not isinstance(part, Kernel):
                 raise TypeError(

@@ -28,7 +28,14 @@ class Constraint(Module):
         return f"inside {self!r}"
 
     def fits(self, shape: tuple[int, ...]) -> bool:
-        """Whether a value of this shape can meet the constraint. Bounds must broadcast to it."""
+        """Whether a value of this shape can meet the constraint."""
+        return True
+
+
+class _Bounded(Constraint):
+    """Its leaves are bounds, which must broadcast to the value."""
+
+    def fits(self, shape: tuple[int, ...]) -> bool:
         return all(
             np.ndim(bound) <= len(shape)
             and all(n in (1, m) for n, m in zip(np.shape(bound)[::-1], shape[::-1], strict=False))
@@ -36,7 +43,7 @@ class Constraint(Module):
         )
 
 
-class HalfLine(Constraint):
+class HalfLine(_Bounded):
     """Numbers beyond `bound`, in the direction of `sign`."""
 
     bound: Any
@@ -52,7 +59,7 @@ class HalfLine(Constraint):
         return f"{'greater' if self.sign > 0 else 'less'} than {self.bound}"
 
 
-class Interval(Constraint):
+class Interval(_Bounded):
     """Numbers between two finite bounds."""
 
     low: Any

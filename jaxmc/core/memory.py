@@ -18,9 +18,8 @@ INFO_BYTES = 32
 
 def most_draws(draw: PyTree, num_chains: int, spill: Path | None = None) -> int:
     """How many draws of each chain fit in memory, or on the disk of `spill`, given the shapes of one draw."""
-    return int(SHARE * (_total() if spill is None else shutil.disk_usage(spill).free)) // (
-        num_chains * _size(draw)
-    )
+    room = _total() if spill is None else shutil.disk_usage(spill).free
+    return int(SHARE * room) // (num_chains * _size(draw))
 
 
 def check_draws_fit(draw: PyTree, num_chains: int, num_draws: int, spill: Path | None = None) -> None:
@@ -41,9 +40,14 @@ def check_fits(what: str, num_bytes: int, remedy: str) -> None:
         )
 
 
+def tree_bytes(tree: PyTree) -> int:
+    """The memory that a pytree of arrays takes, or would take, given their shapes."""
+    return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
+
+
 def _total() -> int:
     return psutil.virtual_memory().total
 
 
 def _size(draw: PyTree) -> int:
-    return INFO_BYTES + sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(draw))
+    return INFO_BYTES + tree_bytes(draw)
