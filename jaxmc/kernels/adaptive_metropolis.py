@@ -49,18 +49,15 @@ class AdaptiveMetropolis(MetropolisKernel):
         return Noise((to_normal(vector), uniform))
 
     def move(self, state: State, noise: Noise) -> tuple[State, Info]:
-        (normal, uniform), (factor, count), (point, unravel) = (
-            noise.own,
-            state.memory,
-            ravel_pytree(state.free),
-        )
+        normal, uniform = noise.own
+        factor, count = state.memory
+        point, unravel = ravel_pytree(state.free)
         jump = (factor * normal[None]).sum(1)
         candidate = super().evaluate(unravel(point + jump))._replace(memory=state.memory)
         state, info = metropolis(state, Proposal(candidate), uniform, hamiltonian=False)
         # Stretch the proposal along this jump if it was likely to be accepted, and shrink it if not.
-        pace = jnp.where(
-            count < 0, 0, jnp.minimum(len(point) * (abs(count) + 1).astype(point.dtype) ** (-2 / 3), 1)
-        )
+        decay = (abs(count) + 1).astype(point.dtype) ** (-2 / 3)
+        pace = jnp.where(count < 0, 0, jnp.minimum(len(point) * decay, 1))
         stretch = jnp.sqrt(1 + pace * (info.acceptance_rate.astype(point.dtype) - TARGET_ACCEPTANCE)) - 1
         factor += jnp.outer(jump, normal * (stretch / (normal @ normal)))
         return state._replace(memory=Learned(factor, count + (count >= 0))), info

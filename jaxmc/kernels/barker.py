@@ -32,13 +32,13 @@ class Barker(ScaledKernel, MetropolisKernel):
         def slope(state: State) -> jax.Array:
             return self.metric.transpose(ravel_pytree(state.gradient)[0])
 
-        (normal, coins), (point, unravel) = noise, ravel_pytree(state.free)
+        normal, coins = noise
+        point, unravel = ravel_pytree(state.free)
         jump, here = jnp.asarray(self.step_size, point.dtype) * normal, slope(state)
         jump = jnp.where(coins < jax.nn.sigmoid(jump * here), jump, -jump)
         candidate = self.evaluate(unravel(point + self.metric.apply(jump)))
         # Both surprises in one sum, at one logarithm for each coordinate.
         forward, backward = -jump * here, jump * slope(candidate)
         ratio = (1 + jnp.exp(-abs(forward))) / (1 + jnp.exp(-abs(backward)))
-        return Proposal(
-            candidate, jnp.sum(jnp.maximum(forward, 0) - jnp.maximum(backward, 0) + jnp.log(ratio))
-        )
+        correction = jnp.sum(jnp.maximum(forward, 0) - jnp.maximum(backward, 0) + jnp.log(ratio))
+        return Proposal(candidate, correction)

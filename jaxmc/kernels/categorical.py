@@ -18,53 +18,45 @@ MOST_VALUES = 100_000
 
 
 class _Valued(SiteKernel):
-    """`values` lists what an entry may be, or is their number k, for 0 to k - 1.
-
-    `change(position, site, value, *args)` is for setting one entry to another value.
-    """
+    """`values` lists what an entry may be, or is their number k, for 0 to k - 1."""
 
     values: Any = static(default=2)
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        values = (
-            range(arguments.count("values", self.values, 2))
-            if isinstance(self.values, numbers.Number)
-            else self.values
-        )
+        values: Any = self.values
+        if isinstance(values, numbers.Number):
+            values = range(arguments.count("values", values, 2))
         if not hasattr(values, "__len__") or not 2 <= len(values) <= MOST_VALUES:
             raise ValueError(
-                f"values must list 2 to {MOST_VALUES:,} numbers, but is {self.values!r}. For more, use "
-                "jaxmc.Neighbours."
+                f"values must list 2 to {MOST_VALUES:,} numbers, but is {self.values!r}. "
+                "For more, use jaxmc.Neighbours."
             )
         listed = np.asarray(values)
         if listed.ndim != 1 or listed.dtype.kind not in "biuf" or len(set(listed.tolist())) < len(listed):
             raise ValueError(f"values must be distinct numbers, but is {self.values!r}.")
         self._set(values=tuple(listed.tolist()))
 
-    def options(self, position: Array) -> jax.Array:
+    def options(self, position: Array) -> np.ndarray:
         """The values, with the position's dtype."""
         options = np.asarray(self.values).astype(position.dtype)
         if not np.allclose(options, self.values):
             raise TypeError(f"A position of dtype {position.dtype} cannot hold the values {self.values[:8]}.")
-        return jnp.asarray(options)
+        return options
 
     def other(self, position: Array, site: Array, shift: Array) -> jax.Array:
         """The value `shift` places after the one at `site`, going round."""
-        options = self.options(position)
+        options = jnp.asarray(self.options(position))
         return options[(self.ranks(position, at(position, site)) + shift) % len(options)]
 
     def ranks(self, position: Array, entries: Array) -> jax.Array:
         """Where each of some `entries` stands among the values."""
-        return (
-            jax.lax.expand_dims(self.options(position), range(entries.ndim)) == entries[..., None]
-        ).argmax(-1)
+        options = jax.lax.expand_dims(self.options(position), range(entries.ndim))
+        return (options == entries[..., None]).argmax(-1)
 
     def gains(self, state: State, sites: Array, values: Array) -> tuple[jax.Array, jax.Array]:
         """`gain` for each of several moves, with -inf for one that leaves the support."""
-        gains, after = jax.vmap(lambda site, value: self.gain(state, site, value, (site, value)))(
-            sites, values
-        )
+        gains, after = jax.vmap(self.gain, (None, 0, 0, 0))(state, sites, values, (sites, values))
         return jnp.where(jnp.isfinite(gains), gains, -jnp.inf), after
 
     def displace(self, free: PyTree, offsets: PyTree) -> PyTree:
@@ -74,10 +66,10 @@ class _Valued(SiteKernel):
 
     def check(self, positions: PyTree) -> None:
         given = np.asarray(positions)
-        if (stray := given[~np.isin(given, np.asarray(self.options(given)))]).size:
+        if (stray := given[~np.isin(given, self.options(given))]).size:
             raise ValueError(
-                f"The position holds {stray[0]}, which is not among the values {self.values[:8]}. Set "
-                "values=."
+                f"The position holds {stray[0]}, which is not among the values {self.values[:8]}. "
+                "Set values=."
             )
         super().check(positions)
 
@@ -173,7 +165,8 @@ class Informed(Weighing):
         )
 
     def take(self, state: State, menu: Menu, choice: Array, uniform: Array) -> tuple[State, Info]:
-        (site, value, after, _), count = (leaf[choice] for leaf in menu), len(menu.sites) - 1
+        site, value, after, _ = (leaf[choice] for leaf in menu)
+        count = len(menu.sites) - 1
         back = self.menu(State(put(state.position, site, value), after)).log_weights
         correction = jax.nn.logsumexp(menu.log_weights) - jax.nn.logsumexp(back) - (after - state.log_density)
         correction = jnp.where(choice < count, correction, -jnp.inf)

@@ -44,21 +44,16 @@ class Sequential(Composite):
 
     def draw(self, key: jax.Array, state: State) -> Noise:
         choice, *keys = jax.random.split(key, len(self.parts) + 1)
-        noises = [
-            part.draw(key, report.state)
-            for part, key, report in zip(self.parts, keys, state.memory, strict=True)
-        ]
-        return Noise(
-            [noise.own for noise in noises], ([noise.shared for noise in noises], self.sequence(choice))
-        )
+        parts = zip(self.parts, keys, state.memory, strict=True)
+        own, shared = zip(*(part.draw(key, report.state) for part, key, report in parts), strict=True)
+        return Noise(own, (shared, self.sequence(choice)))
 
     def move(self, state: State, noise: Noise) -> tuple[State, Info]:
         shared, order = noise.shared
         moves = [partial(self._move_part, k, Noise(own, shared[k])) for k, own in enumerate(noise.own)]
         state, total = in_order(order, moves, (state, empty_info(state)))
-        return state, averaged(total, len(moves if order is None else order))._replace(
-            energy=-state.log_density
-        )
+        info = averaged(total, len(moves if order is None else order))
+        return state, info._replace(energy=-state.log_density)
 
     def real_leaves(self, position: PyTree) -> PyTree:
         return jax.tree.map(lambda *flags: any(flags), *(part.real_leaves(position) for part in self.parts))
@@ -72,9 +67,8 @@ class Sequential(Composite):
 
     def end_warmup(self, state: State) -> State:
         pairs = zip(self.parts, state.memory, strict=True)
-        return state._replace(
-            memory=tuple(old._replace(state=part.end_warmup(old.state)) for part, old in pairs)
-        )
+        reports = tuple(old._replace(state=part.end_warmup(old.state)) for part, old in pairs)
+        return state._replace(memory=reports)
 
     def open(self, index: int, state: State) -> tuple[Kernel, State]:
         """A part, aimed, and the state that it moves from."""
@@ -89,13 +83,17 @@ class Sequential(Composite):
             moved = moved._replace(log_density=part.free_log_density(moved.free))
         return self.leave(index, state, moved)
 
+    def report(self, index: int, part: Kernel, start: State, noise: Noise) -> Report:
+        """Move the part from `open`."""
+        return Report.of(part, start, noise)
+
     def _move_part(self, index: int, noise: Noise, carry: tuple[State, Info]) -> tuple[State, Info]:
         state, total = carry
-        (part, start), reports = self.open(index, state), state.memory
-        report = Report.of(part, start._replace(memory=reports[index].state.memory), noise)
-        state = self.close(index, part, state, report.state)._replace(
-            memory=(*reports[:index], report, *reports[index + 1 :])
-        )
+        part, start = self.open(index, state)
+        reports = state.memory
+        report = self.report(index, part, start._replace(memory=reports[index].state.memory), noise)
+        reports = *reports[:index], report, *reports[index + 1 :]
+        state = self.close(index, part, state, report.state)._replace(memory=reports)
         count = report.info.num_evaluations + part.uses_gradient + _drifts(part)
         return state, merged(total, report.info._replace(num_evaluations=count))
 
@@ -151,10 +149,7 @@ class _Listed(Sequential):
 
 
 class Cycle(_Listed, InTurn):
-    """Move by each of `kernels` in turn, in a "fixed" or a "random" `order`.
-
-    All are aimed at `log_density`.
-    """
+    """Move by each of `kernels`, in a "fixed" or a "random" `order`. All are aimed at `log_density`."""
 
 
 class Mixture(_Listed):

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import KW_ONLY
+from functools import partial
 from typing import Any, ClassVar, Self
 
 import jax
@@ -15,6 +16,7 @@ from jaxmc.core.module import Array, PyTree, static
 from jaxmc.core.noise import Noise, step_key, uniforms
 from jaxmc.core.state import Info, State, averaged, empty_info, merged, typed
 from jaxmc.core.target import Target
+from jaxmc.core.tracing import trial
 
 CHECKED_STEPS = 16
 """The steps over which a user's `change` is compared with the log density before a run."""
@@ -48,11 +50,11 @@ class SiteKernel(Kernel):
         raise NotImplementedError
 
     def draw(self, key: jax.Array, state: State) -> Noise:
-        batch, (first, second) = state.log_density.shape, jax.random.split(key)
-        shape = *batch, self.num_moves or self._array(state.position).size // state.log_density.size, 2
-        return Noise(
-            (jax.random.bits(first, shape, jnp.uint32), uniforms(second, shape, state.log_density.dtype))
-        )
+        first, second = jax.random.split(key)
+        num_moves = self.num_moves or self._array(state.position).size // state.log_density.size
+        shape = *state.log_density.shape, num_moves, 2
+        words = jax.random.bits(first, shape, jnp.uint32)
+        return Noise((words, uniforms(second, shape, state.log_density.dtype)))
 
     def share(self, noise: Noise, index: Array) -> tuple[jax.Array, jax.Array]:
         """What `update` gets for one of a step's moves. In a sweep, the first word is the site."""
@@ -74,10 +76,7 @@ class SiteKernel(Kernel):
     def gain(
         self, state: State, sites: jax.Array, values: jax.Array, move: tuple[Any, ...]
     ) -> tuple[Array, Array]:
-        """The change in log density from putting `values` at `sites`, and the new one.
-
-        `change` gets `move`.
-        """
+        """The change in log density from `values` at `sites`, and the new one. `change` gets `move`."""
         if self.change is None:
             after = self.free_log_density(put(state.position, sites, values))
             return after - state.log_density, after
@@ -96,14 +95,15 @@ class SiteKernel(Kernel):
         correction: Array = 0.0,
     ) -> tuple[State, Info]:
         """The Metropolis test of a move, which touches only its own sites."""
-        (gain, after), old = self.gain(state, sites, values, move), at(state.position, sites)
-        proposal = Proposal(State((values, after), gain), correction, num_evaluations=self.change is None)
-        ((kept, after), *_), info = metropolis(
-            State((old, state.log_density), 0 * uniform), proposal, uniform, False
-        )
-        return State(put(state.position, sites, kept), after), info._replace(
-            accepted=(kept != old).any(), energy=-after
-        )
+        gain, after = self.gain(state, sites, values, move)
+        old = at(state.position, sites)
+        # The test sees only the gain, which a large log density would round, and picks one of these pairs.
+        here, there = State((old, state.log_density), 0 * uniform), State((values, after), gain)
+        proposal = Proposal(there, correction, num_evaluations=self.change is None)
+        picked, info = metropolis(here, proposal, uniform, hamiltonian=False)
+        kept, after = picked.position
+        moved = State(put(state.position, sites, kept), after)
+        return moved, info._replace(accepted=(kept != old).any(), energy=-after)
 
     def aimed(self, target: Target, adapt: Callable[[Any], Any] | None = None) -> Self:
         change = self.change if adapt is None or self.change is None else adapt(self.change)
@@ -116,8 +116,10 @@ class SiteKernel(Kernel):
     def check(self, positions: PyTree) -> None:
         if self.change is None:
             return
-        # A new function each time, so that what the user's functions close over is never stale.
-        claimed, actual = map(np.asarray, jax.jit(lambda *given: _changes(*given))(self, positions[0]))
+        found = _changes(self, positions[0], trial(self, positions[0], None).version)
+        if arguments.is_traced(found):
+            return
+        claimed, actual = jax.device_get(found)
         wrong = ~np.isclose(np.diff(claimed), np.diff(actual), 1e-3, 1e-5 * (1 + np.abs(actual[1:])))
         if np.isfinite(actual[0]) and wrong.any():
             raise ValueError(
@@ -149,7 +151,8 @@ def put(array: jax.Array, sites: jax.Array, values: jax.Array) -> jax.Array:
     return jnp.ravel(array).at[sites].set(values).reshape(array.shape)
 
 
-def _changes(kernel: SiteKernel, position: jax.Array) -> tuple[jax.Array, jax.Array]:
+@partial(jax.jit, static_argnums=2)
+def _changes(kernel: SiteKernel, position: jax.Array, version: bytes) -> tuple[jax.Array, jax.Array]:
     """The running and the true log density along a few steps."""
 
     def step(state: State, key: jax.Array) -> tuple[State, Any]:

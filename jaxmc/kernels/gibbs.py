@@ -7,10 +7,11 @@ import jax
 import jax.numpy as jnp
 
 from jaxmc.core import arguments
-from jaxmc.core.composite import unaimed
+from jaxmc.core.composite import Report, is_class, unaimed
 from jaxmc.core.kernel import Kernel
 from jaxmc.core.module import Module, PyTree, Scalar, static
-from jaxmc.core.state import Info, State
+from jaxmc.core.noise import Noise
+from jaxmc.core.state import Info, State, typed
 from jaxmc.core.target import Target
 from jaxmc.kernels.compositions import InTurn
 
@@ -48,8 +49,8 @@ class Gibbs(InTurn):
             own = getattr(update, "keywords", {}).get("constraints", getattr(update, "constraints", None))
             if own is not None:
                 raise ValueError(f"Give constraints to Gibbs, and not to the kernel of block {name!r}.")
-            is_kernel = isinstance(update, Kernel) or isinstance(getattr(update, "func", update), type)
-            updates.append(update if is_kernel or not callable(update) else ExactDraw(unaimed, update))
+            is_draw = callable(update) and not isinstance(update, Kernel) and not is_class(update)
+            updates.append(ExactDraw(unaimed, update) if is_draw else update)
         self._set(blocks=Blocks(tuple(self.blocks), self.adopt("blocks", updates)))
 
     @property
@@ -64,22 +65,15 @@ class Gibbs(InTurn):
         return {each: position[each] for each in name} if isinstance(name, tuple) else position[name]
 
     def aim(self, index: int, state: State) -> Kernel:
-        name, constraints = self.blocks.names[index], None
+        name, constraints, jacobian = self.blocks.names[index], None, None
         if self.constraints is not None:
-            listed = jax.tree.unflatten(
-                jax.tree.structure(state.position), self.constraint_list(state.position)
-            )
-            constraints = (
-                self.block(index, listed) if jax.tree.leaves(self.block(index, listed), _is_module) else None
-            )
-        own = Target(unaimed, constraints=constraints).constrain(self.block(index, state.free))[1]
-        # With the other blocks' Jacobian, a part's log density is the whole one, and needs no conversion.
-        conditional = Given(
-            self.log_density,
-            name,
-            state.position,
-            self.constrain(state.free)[1] - own if self.constraints is not None else None,
-        )
+            structure: Any = jax.tree.structure(state.position)
+            listed = self.block(index, structure.unflatten(self.constraint_list(state.position)))
+            constraints = listed if jax.tree.leaves(listed, _is_module) else None
+            # With the other blocks' Jacobian, a part's log density is the whole one, and needs no conversion.
+            own = Target(unaimed, constraints=constraints).constrain(self.block(index, state.free))[1]
+            jacobian = self.constrain(state.free)[1] - own
+        conditional = Given(self.log_density, name, state.position, jacobian)
         target = Target(conditional, args=self.args, constraints=constraints)
         return self.parts[index].aimed(target, lambda function: Given(function, name, state.position))
 
@@ -92,16 +86,22 @@ class Gibbs(InTurn):
         free = None if self.constraints is None else _with(state.free, name, moved.free)
         return State(_with(state.position, name, moved.position), moved.log_density, None, free)
 
+    def report(self, index: int, part: Kernel, start: State, noise: Noise) -> Report:
+        following = self.parts[index + 1] if self.order == "fixed" and index + 1 < len(self.parts) else None
+        if not (isinstance(part, ExactDraw) and isinstance(following, ExactDraw)):
+            return super().report(index, part, start, noise)
+        # An exact draw never reads the log density, so only the last of a row of them brings it up to date.
+        value = part.sample(start.position, noise.own)
+        moved = part.state_at(part.unconstrain(value), start.log_density)._replace(position=value)
+        return Report(moved, typed(Info(1.0, True, False, -moved.log_density, 0), moved), start.free, None)
+
     def real_leaves(self, position: PyTree) -> PyTree:
-        named = [each for name in self.blocks.names for each in (name if isinstance(name, tuple) else [name])]
-        if not isinstance(position, dict) or set(named) != set(position):
-            found = (
-                f"has {sorted(position)}" if isinstance(position, dict) else f"is a {type(position).__name__}"
-            )
-            raise ValueError(
-                f"The position must be a dictionary whose entries are the blocks' {sorted(set(named))}, "
-                f"but {found}."
-            )
+        named = {each for name in self.blocks.names for each in (name if isinstance(name, tuple) else [name])}
+        rule = f"The position must be a dictionary whose entries are the blocks' {sorted(named)}"
+        if not isinstance(position, dict):
+            raise ValueError(f"{rule}, but is a {type(position).__name__}.")
+        if set(position) != named:
+            raise ValueError(f"{rule}, but has {sorted(position)}.")
         return self._blockwise(lambda part, block: part.real_leaves(block), position)
 
     def displace(self, free: PyTree, offsets: PyTree) -> PyTree:

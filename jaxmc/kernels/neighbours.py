@@ -46,9 +46,8 @@ class Neighbours(MetropolisKernel):
         there = arguments.like("Each of neighbours", here, jax.tree.map(lambda leaf: leaf[index], candidates))
         forward, backward = _surprise(there, candidates, real), _surprise(here, *self.around(there))
         moves = index < len(real)
-        return Proposal(
-            self.evaluate(select(moves, there, here)), jnp.where(moves, forward, -jnp.inf), backward
-        )
+        candidate = self.evaluate(select(moves, there, here))
+        return Proposal(candidate, jnp.where(moves, forward, -jnp.inf), backward)
 
     def around(self, position: PyTree) -> tuple[PyTree, jax.Array]:
         """What `neighbours` returns, checked."""

@@ -51,7 +51,8 @@ class SGLD(Kernel):
         return Noise((to_normal(draw_uniforms(first, state, extra=0)[0]), words))
 
     def move(self, state: State, noise: Noise) -> tuple[State, Info]:
-        (normal, words), (point, unravel) = noise.own, ravel_pytree(state.free)
+        normal, words = noise.own
+        point, unravel = ravel_pytree(state.free)
         step = jnp.asarray(self.step_size, point.dtype)
         point += step * (step / 2 * ravel_pytree(state.gradient)[0] + normal)
         moved = self._estimate(unravel(point), words % jnp.uint32(self._num_rows()))
@@ -70,9 +71,8 @@ class SGLD(Kernel):
             lambda leaf: jnp.asarray(leaf).at[rows].get(mode="promise_in_bounds") if jnp.ndim(leaf) else leaf,
             self.args,
         )
-        return self.state_at(
-            free, *Target(scaled, args=batch, constraints=self.constraints).value_and_gradient(free)
-        )
+        target = Target(scaled, args=batch, constraints=self.constraints)
+        return self.state_at(free, *target.value_and_gradient(free))
 
     def _num_rows(self) -> int:
         if not isinstance(self.log_density, Posterior):
@@ -80,7 +80,7 @@ class SGLD(Kernel):
         lengths = {len(leaf) for leaf in jax.tree.leaves(self.args) if jnp.ndim(leaf)}
         if len(lengths) != 1:
             raise ValueError(
-                "SGLD draws rows from every array in args, so they need one length, but have "
-                f"{sorted(lengths)}."
+                "SGLD draws rows from every array in args, so they need one length, "
+                f"but have {sorted(lengths)}."
             )
         return lengths.pop()

@@ -58,16 +58,13 @@ def _shrink(
     bracket, count = search.scratch[0], search.info.num_evaluations
     low, high = select(cut < 0, (cut, bracket.high), (bracket.low, cut))
     place, height = select(inside & ~search.done, (place, height), (bracket.place, bracket.height))
-    search = search._replace(
-        info=Info(inside, inside, False, -height, count), done=inside | (count >= MOST_EVALUATIONS)
-    )
+    info, done = Info(inside, inside, False, -height, count), inside | (count >= MOST_EVALUATIONS)
+    search = search._replace(info=info, done=done)
     return search, bracket._replace(low=low, high=high, place=place, height=height)
 
 
 class Slice(ScaledKernel, _SliceKernel):
-    """Slice sampling along a random direction.
-
-    It needs no gradient, never rejects, and forgives its step size.
+    """Slice sampling along a random direction: it needs no gradient, and forgives its step size.
 
     The bracket starts `step_size` wide in the metric's coordinates, steps out, and then shrinks.
     """
@@ -79,12 +76,10 @@ class Slice(ScaledKernel, _SliceKernel):
 
     def begin(self, state: State, normal: jax.Array, uniforms: jax.Array, old: PyTree) -> PyTree:
         left = (MOST_WIDTHS * uniforms[2]).astype(jnp.int32)
-        direction = self.metric.apply(
-            normal * (jnp.asarray(self.step_size, normal.dtype) / jnp.sqrt(normal @ normal))
-        )
-        bracket = _Bracket(
-            direction, jnp.log(uniforms[0]), -uniforms[1], 1 - uniforms[1], 0 * uniforms[0], state.log_density
-        )
+        width = jnp.asarray(self.step_size, normal.dtype)
+        direction = self.metric.apply(normal * (width / jnp.sqrt(normal @ normal)))
+        depth, low, high = jnp.log(uniforms[0]), -uniforms[1], 1 - uniforms[1]
+        bracket = _Bracket(direction, depth, low, high, 0 * low, state.log_density)
         return bracket, left, MOST_WIDTHS - 1 - left
 
     def along(self, state: State, path: PyTree, place: PyTree) -> PyTree:
@@ -140,11 +135,8 @@ class EllipticalSlice(_SliceKernel):
         path = self.metric.apply(normal), normal @ normal - here @ here, here @ normal
         turn = 2 * jnp.pi * uniforms[1]
         place = jnp.cos(turn), jnp.sin(turn)
-        return (
-            _Bracket(path, jnp.log(uniforms[0]), turn - 2 * jnp.pi, turn, place, state.log_density),
-            turn,
-            place,
-        )
+        bracket = _Bracket(path, jnp.log(uniforms[0]), turn - 2 * jnp.pi, turn, place, state.log_density)
+        return bracket, turn, place
 
     def along(self, state: State, path: PyTree, place: PyTree) -> PyTree:
         centred, unravel = self._centred(state)
@@ -152,14 +144,11 @@ class EllipticalSlice(_SliceKernel):
 
     def proceed(self, search: Search, uniforms: jax.Array) -> Search:
         bracket, angle, (cosine, sine) = search.scratch
-        height, (_, excess, overlap) = (
-            self.free_log_density(self.along(search.state, bracket.path, (cosine, sine))),
-            bracket.path,
-        )
+        _, excess, overlap = bracket.path
+        height = self.free_log_density(self.along(search.state, bracket.path, (cosine, sine)))
         gain = height - search.state.log_density + sine * (sine * excess / 2 + cosine * overlap)
-        search, bracket = _shrink(
-            search, angle, (cosine, sine), height, jnp.isfinite(height) & (gain > bracket.depth)
-        )
+        inside = jnp.isfinite(height) & (gain > bracket.depth)
+        search, bracket = _shrink(search, angle, (cosine, sine), height, inside)
         # The next point is carried, since XLA would otherwise take its sine again for every coordinate.
         angle = bracket.low + uniforms[0] * (bracket.high - bracket.low)
         return search._replace(scratch=(bracket, angle, (jnp.cos(angle), jnp.sin(angle))))

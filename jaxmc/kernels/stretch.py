@@ -40,43 +40,40 @@ class Stretch(Kernel):
             raise ValueError(
                 "Stretch moves all its walkers at once. Make their states with jax.vmap(kernel.init)."
             )
-        count, size = (points := _flat(state.free)).shape
+        points = _flat(state.free)
+        count, size = points.shape
         if count < max(2 * size, 4):
             raise ValueError(
                 f"Stretch needs at least {max(2 * size, 4)} chains in {size} dimensions, but has {count}."
             )
         numbers = uniforms(key, (count, 3), points.dtype)
-        (first, second), (early, late) = (
-            [
-                jax.tree.map(lambda leaf, part=part: leaf[part], tree)
-                for part in (slice(count // 2), slice(count // 2, None))
-            ]
-            for tree in (state, numbers)
-        )
+        first, early = jax.tree.map(lambda leaf: leaf[: count // 2], (state, numbers))
+        second, late = jax.tree.map(lambda leaf: leaf[count // 2 :], (state, numbers))
         one = jax.vmap(self._stretch, (0, 0, None))(first, early, _flat(second.free))
         other = jax.vmap(self._stretch, (0, 0, None))(second, late, _flat(one[0].free))
         return jax.tree.map(lambda *halves: jnp.concatenate(halves), one, other)
 
     def check(self, positions: PyTree) -> None:
-        points = np.asarray(_flat(jax.vmap(self.unconstrain)(positions)), float)
+        free = _flat(jax.vmap(self.unconstrain)(positions))
+        if arguments.is_traced(free) or not np.isfinite(free).all():
+            return
+        points = np.asarray(free, float)
         spread = points.std(0)
-        if np.isfinite(points).all() and (
-            not spread.all() or np.linalg.matrix_rank((points - points[0]) / spread) < len(spread)
-        ):
+        if not spread.all() or np.linalg.matrix_rank((points - points[0]) / spread) < len(spread):
             raise ValueError(
                 f"Stretch never leaves the plane that its starts span, and these {len(points)} do not span "
-                f"all {len(spread)} dimensions. Start at least {2 * len(spread)} chains, each from its own "
-                "point."
+                f"all {len(spread)} dimensions. "
+                f"Start at least {2 * len(spread)} chains, each from its own point."
             )
 
     def _stretch(self, state: State, numbers: jax.Array, others: jax.Array) -> tuple[State, Info]:
-        (point, unravel), scale = ravel_pytree(state.free), jnp.asarray(self.scale, numbers.dtype)
+        point, unravel = ravel_pytree(state.free)
+        scale = jnp.asarray(self.scale, numbers.dtype)
         anchor = others[(numbers[0] * len(others)).astype(jnp.int32)]
         factor = (1 + (scale - 1) * numbers[1]) ** 2 / scale
         candidate = self.evaluate(unravel(anchor + factor * (point - anchor)))
-        return metropolis(
-            state, Proposal(candidate, (len(point) - 1) * jnp.log(factor)), numbers[2], hamiltonian=False
-        )
+        proposal = Proposal(candidate, (len(point) - 1) * jnp.log(factor))
+        return metropolis(state, proposal, numbers[2], hamiltonian=False)
 
 
 def _flat(free: PyTree) -> jax.Array:

@@ -47,13 +47,11 @@ class StringEdits(MetropolisKernel):
         kind, word, letter = noise >> 1
         growth = (kind % 3).astype(jnp.int32) - 1
         place = word.astype(jnp.int32) % jnp.maximum(length + (growth > 0), 1)
-        shifted = jnp.append(text, jnp.array(-1, text.dtype))[
-            jnp.where(places < place, places, places - growth)
-        ]
+        padded = jnp.append(text, jnp.array(-1, text.dtype))
+        shifted = padded[jnp.where(places < place, places, places - growth)]
         edited = jnp.where((places == place) & (growth >= 0), (letter % size).astype(text.dtype), shifted)
         possible = jnp.where(growth > 0, length < len(text), length > 0)
-        # An insertion and the deletion that undoes it choose among equally many places, but only one a
-        # letter.
+        # An insertion chooses among as many places as the deletion that undoes it, and a letter besides.
         surprise = jnp.where(possible, growth * np.log(size).item(), -jnp.inf)
         return Proposal(self.evaluate(jnp.where(possible, edited, text)), surprise)
 

@@ -21,10 +21,8 @@ from jaxmc.core.state import Info, State, select
 from jaxmc.kernels.hmc import HMC
 
 WIDTH, BOUNDED_WIDTH = 100.0, 5.0
-"""A peak a few widths out is starved on the way, and rungs grow only as the log.
-
-Constrained values are logs.
-"""
+"""Of the hottest rung's Gaussian: generous, since a peak a few widths out is starved, and the rungs needed
+grow only as the log of the width. Constrained values are logs already, so theirs is less."""
 
 FITTED = 5.0
 """About how far Gaussians that were fitted to the peaks are from them, as a ratio of widths."""
@@ -66,8 +64,7 @@ class ParallelTempering(Composite):
     Attributes:
         kernel: The move on each rung: a kernel, a kernel class, or one kernel for each rung.
         num_temperatures: The number of rungs. By default 24, and `sample` chooses it from the dimension.
-        inverse_temperatures: In its place, the ladder itself, rising to 1. The evidence needs it to start at
-            0.
+        inverse_temperatures: In its place, the ladder itself, rising to 1. For the evidence, start at 0.
         centre, width: The Gaussian's mean and standard deviation: numbers, or flat vectors. It should cover
             every peak. By default the width is 100, and `sample` makes it 5 for constrained parameters.
             Matrices give an equal mixture of Gaussians, one for each row.
@@ -86,9 +83,8 @@ class ParallelTempering(Composite):
         super().__post_init__()
         self._set(centre=arguments.real_array("centre", self.centre, min(np.ndim(self.centre), 2)))
         if self.width is not None:
-            self._set(
-                width=arguments.real_array("width", self.width, min(np.ndim(self.width), 2), positive=True)
-            )
+            width = arguments.real_array("width", self.width, min(np.ndim(self.width), 2), positive=True)
+            self._set(width=width)
         if self.num_temperatures is not None:
             arguments.count("num_temperatures", self.num_temperatures, least=2)
         if self.inverse_temperatures is not None:
@@ -115,16 +111,12 @@ class ParallelTempering(Composite):
         sizes = [leaf.size for leaf in jax.tree.leaves(free)]
         # Narrowing a Gaussian by a factor w costs sqrt(2 d / pi) log(w) rejections, and each wants two rungs.
         narrowing = FITTED if np.ndim(self.centre) == 2 else WIDTH
-        count = self.num_temperatures or int(
-            np.clip(2 * np.sqrt(2 * sum(sizes) / np.pi) * np.log(narrowing), *RUNGS)
-        )
-        widths = np.repeat(
-            [WIDTH if each is None else BOUNDED_WIDTH for each in self.constraint_list(free)], sizes
-        )
+        needed = 2 * np.sqrt(2 * sum(sizes) / np.pi) * np.log(narrowing)
+        count = self.num_temperatures or int(np.clip(needed, *RUNGS))
+        widths = [WIDTH if each is None else BOUNDED_WIDTH for each in self.constraint_list(free)]
+        width = np.repeat(widths, sizes) if self.width is None else self.width
         kernel = self.kernel if count == len(self.kernel) else self.kernel[:1]
-        return self.replace(
-            kernel=kernel, num_temperatures=count, width=widths if self.width is None else self.width
-        )
+        return self.replace(kernel=kernel, num_temperatures=count, width=width)
 
     @property
     def decides(self) -> bool:  # type: ignore[override]
@@ -153,80 +145,62 @@ class ParallelTempering(Composite):
         logs = np.asarray(state.memory.bridges, float)
         if self.ladder[0] != 0 or logs.ndim != 3 or len(logs) < 2 or not np.all(state.memory.num_steps):
             raise ValueError(
-                "The evidence needs a ladder that starts at 0, and the last states of a run of several "
-                "chains."
+                "The evidence needs a ladder that starts at 0, "
+                "and the last states of a run of several chains."
             )
         pooled = np.logaddexp.reduce(logs) - np.log(len(logs))
         influence = (np.exp(logs - pooled) * [[1], [-1]]).sum((1, 2))
         return Estimate((pooled[0] - pooled[1]).sum(), influence.std(ddof=1) / np.sqrt(len(logs)))
 
     def evaluate(self, free: PyTree) -> State:
+        def report(part: Kernel, power: Array) -> Report:
+            return Report.at(at_temperature(part, self._path(free), power, self.args).evaluate(free))
+
         state, count = super().evaluate(free), len(self.parts)
-        frees = jax.tree.map(lambda leaf: jnp.stack([leaf] * count), free)
-        reports = jax.vmap(lambda part, power: Report.at(self._rung(part, power, free).evaluate(free)))(
-            self._stacked(), self.ladder
+        pairs = jnp.zeros(count - 1, state.log_density.dtype)
+        memory = Replicas(
+            free=jax.tree.map(lambda leaf: jnp.stack([leaf] * count), free),
+            reports=jax.vmap(report)(self._stacked(), self.ladder),
+            touched=jnp.zeros(count, jnp.int32),
+            rejections=pairs,
+            bridges=jnp.stack([pairs] * 2),
+            num_steps=jnp.int32(0),
+            round_trips=jnp.int32(0),
         )
-        pairs, zero = jnp.zeros(count - 1, state.log_density.dtype), jnp.int32(0)
-        return state._replace(
-            memory=Replicas(
-                frees, reports, jnp.zeros(count, jnp.int32), pairs, jnp.stack([pairs] * 2), zero, zero
-            )
-        )
+        return state._replace(memory=memory)
 
     def draw(self, key: jax.Array, state: State) -> Noise:
         batch, keys = state.log_density.shape, jax.random.split(key, len(self.parts) + 1)
-        axis, size = (
-            len(batch),
-            sum(leaf.size for leaf in jax.tree.leaves(state.free)) // state.log_density.size,
-        )
-        rungs = jax.vmap(lambda part, *rest: part.draw(*rest), (0, 0, axis), Noise(axis, 0))(
-            self._stacked(), keys[1:], state.memory.reports.state
-        )
+        size = arguments.tree_size(state.free) // state.log_density.size
+        each_rung = jax.vmap(lambda part, *rest: part.draw(*rest), (0, 0, len(batch)), Noise(len(batch), 0))
+        rungs = each_rung(self._stacked(), keys[1:], state.memory.reports.state)
         numbers = uniforms(keys[0], (*batch, size + len(self.parts)), state.log_density.dtype)
         return Noise((rungs.own, to_normal(numbers[..., :size]), numbers[..., size:]), rungs.shared)
 
     def move(self, state: State, noise: Noise) -> tuple[State, Info]:
-        memory, (own, normal, numbers) = state.memory, noise.own
-        coins = numbers[1:]
-        powers, like = jnp.asarray(self.ladder, coins.dtype), state.free
+        own, normal, numbers = noise.own
+        memory, path, powers = state.memory, self._path(state.free), jnp.asarray(self.ladder, numbers.dtype)
 
         def explore(part: Kernel, power: Array, free: PyTree, last: Report, noise: Noise) -> Report:
-            part = self._rung(part, power, like)
+            part = at_temperature(part, path, power, self.args)
             return Report.of(part, part.evaluate(free)._replace(memory=last.state.memory), noise)
 
-        frees = jax.tree.map(lambda rungs, leaf: rungs.at[-1].set(leaf), memory.free, like)
+        frees = jax.tree.map(lambda rungs, leaf: rungs.at[-1].set(leaf), memory.free, state.free)
         reports = jax.vmap(explore)(self._stacked(), powers, frees, memory.reports, Noise(own, noise.shared))
-        frees, path = reports.state.free, self._path(like)
+        frees = reports.state.free
         if isinstance(path.log_prior, Gaussian):  # Then the hottest rung can be drawn afresh.
             hottest = jax.tree.map(lambda leaf: leaf[0], frees)
             hottest = select(powers[0] == 0, path.log_prior.redraw(hottest, normal, numbers[0]), hottest)
             frees = jax.tree.map(lambda rungs, leaf: rungs.at[0].set(leaf), frees, hottest)
-        bases, fits = (terms.astype(coins.dtype) for terms in jax.vmap(path.terms)(frees))
+        bases, fits = (terms.astype(powers.dtype) for terms in jax.vmap(path.terms)(frees))
+        memory, source = _swap(memory._replace(free=frees, reports=reports), powers, fits, numbers[1:])
 
-        # Even and odd pairs take turns, so a replica that keeps swapping keeps its direction.
-        gains, rungs = jnp.diff(powers) * -jnp.diff(fits), jnp.arange(len(powers))
-        _, swaps = jax.vmap(
-            lambda gain, coin: metropolis(State((), 0 * coin), Proposal(State((), gain)), coin, False)
-        )(jnp.minimum(jnp.where(fits[:-1] == fits[1:], 0, gains), 0), coins)
-        swapped = swaps.accepted & (rungs[:-1] % 2 == memory.num_steps % 2)
-        source = rungs + jnp.pad(swapped, (0, 1)) - jnp.pad(swapped, (1, 0))
-        frees, touched = jax.tree.map(lambda leaf: leaf[source], (frees, memory.touched))
-        halves = jnp.diff(powers)[None] / 2 * jnp.stack([fits[:-1], -fits[1:]])
-        count = (memory.num_steps + 1).astype(coins.dtype)
-        memory = Replicas(
-            frees,
-            reports,
-            touched.at[-1].set(COLD).at[0].set(jnp.where(touched[0] > 0, HOT, 0)),
-            1 - swaps.acceptance_rate,
-            jnp.logaddexp(memory.bridges + jnp.log1p(-1 / count), halves - jnp.log(count)),
-            memory.num_steps + 1,
-            memory.round_trips + (touched[-1] == HOT),
-        )
-        cold, info = jax.tree.map(lambda leaf: leaf[-1], (frees, reports.info))
+        cold, info = jax.tree.map(lambda leaf: leaf[-1], (memory.free, reports.info))
         state = self.state_at(cold, (bases + fits)[source[-1]])._replace(memory=memory)
-        evaluations = reports.info.num_evaluations.sum() + 2 * len(powers)
         return state, info._replace(
-            accepted=info.accepted | swapped[-1], energy=-state.log_density, num_evaluations=evaluations
+            accepted=info.accepted | (source[-1] < len(powers) - 1),
+            energy=-state.log_density,
+            num_evaluations=reports.info.num_evaluations.sum() + 2 * len(powers),
         )
 
     def real_leaves(self, position: PyTree) -> PyTree:
@@ -241,27 +215,42 @@ class ParallelTempering(Composite):
     def end_warmup(self, state: State) -> State:
         memory = state.memory
         reports = memory.reports._replace(state=self.parts[0].end_warmup(memory.reports.state))
-        cleared = {
-            name: jnp.zeros_like(getattr(memory, name)) for name in ("bridges", "num_steps", "round_trips")
-        }
+        counts = "bridges", "num_steps", "round_trips"
+        cleared = {name: jnp.zeros_like(getattr(memory, name)) for name in counts}
         return state._replace(memory=memory._replace(reports=reports, **cleared))
 
     def _stacked(self) -> Kernel:
         return jax.tree.map(lambda *leaves: jnp.stack(leaves), *self.parts)
 
     def _path(self, free: PyTree) -> Posterior:
-        return bridge(
-            self,
-            Gaussian(
-                self.centre,
-                WIDTH if self.width is None else self.width,
-                tuple(jax.tree.leaves(self.real_leaves(free))),
-            ),
-            self.from_prior,
-        )
+        real = tuple(jax.tree.leaves(self.real_leaves(free)))
+        base = Gaussian(self.centre, WIDTH if self.width is None else self.width, real)
+        return bridge(self, base, self.from_prior)
 
-    def _rung(self, part: Kernel, power: Array, free: PyTree) -> Kernel:
-        return at_temperature(part, self._path(free), power, self.args)
+
+def _swap(memory: Replicas, powers: Array, fits: Array, coins: Array) -> tuple[Replicas, Array]:
+    """Offer swaps to neighbours, given each replica's log likelihood. Also return the rung each came from."""
+
+    def test(gain: Array, coin: Array) -> Info:
+        return metropolis(State((), 0 * coin), Proposal(State((), gain)), coin, hamiltonian=False)[1]
+
+    gains, rungs = jnp.diff(powers) * -jnp.diff(fits), jnp.arange(len(powers))
+    swaps = jax.vmap(test)(jnp.minimum(jnp.where(fits[:-1] == fits[1:], 0, gains), 0), coins)
+    # Even and odd pairs take turns, so a replica that keeps swapping keeps its direction.
+    swapped = swaps.accepted & (rungs[:-1] % 2 == memory.num_steps % 2)
+    source = rungs + jnp.pad(swapped, (0, 1)) - jnp.pad(swapped, (1, 0))
+    free, touched = jax.tree.map(lambda leaf: leaf[source], (memory.free, memory.touched))
+    halves = jnp.diff(powers)[None] / 2 * jnp.stack([fits[:-1], -fits[1:]])
+    count = (memory.num_steps + 1).astype(coins.dtype)
+    memory = memory._replace(
+        free=free,
+        touched=touched.at[-1].set(COLD).at[0].set(jnp.where(touched[0] > 0, HOT, 0)),
+        rejections=1 - swaps.acceptance_rate,
+        bridges=jnp.logaddexp(memory.bridges + jnp.log1p(-1 / count), halves - jnp.log(count)),
+        num_steps=memory.num_steps + 1,
+        round_trips=memory.round_trips + (touched[-1] == HOT),
+    )
+    return memory, source
 
 
 def _rises_to_one(ladder: np.ndarray) -> bool:

@@ -33,9 +33,8 @@ def swap_change(position, first, second, coupling):
 
 
 def block_change(position, site, value, coupling):
-    return log_density({**position, "b": position["b"].at[site].set(value)}, coupling) - log_density(
-        position, coupling
-    )
+    changed = {**position, "b": position["b"].at[site].set(value)}
+    return log_density(changed, coupling) - log_density(position, coupling)
 
 
 def lattice(position):
@@ -92,11 +91,8 @@ def assert_exact(kernel, space, burn_in=0, from_one_state=False):
     """Chains that start from exact draws, or run long from one state, end as exact draws."""
     law = np.exp(np.asarray(jax.vmap(kernel.free_log_density)(space), float))
     law /= law.sum()
-    rows = (
-        np.full(10_000, law.argmax())
-        if from_one_state
-        else np.random.default_rng(0).choice(len(law), 200_000, p=law)
-    )
+    rng = np.random.default_rng(0)
+    rows = np.full(10_000, law.argmax()) if from_one_state else rng.choice(len(law), 200_000, p=law)
     starts = jax.tree.map(lambda leaf: leaf[rows], space)
     trace = jaxmc.run(kernel, starts, key=KEY, burn_in=burn_in, num_steps=2, thin=2)
     assert np.mean(codes(trace.state.position) != codes(starts)) > 0.15, "the chains did not move"
@@ -199,6 +195,31 @@ def test_a_missing_hastings_term_fails():
 def test_misuse_names_its_cause(make, start, message):
     with pytest.raises((TypeError, ValueError), match=message):
         jaxmc.run(make(log_density, args=(COUPLING,)), start, key=KEY, num_steps=1)
+
+
+def test_the_check_of_a_change_compiles_once_but_sees_a_changed_closure(compilations):
+    slope = np.ones(2)
+
+    def change(x, site, value):
+        return jnp.asarray(slope)[site] * (value - x[site])
+
+    kernel, starts = jaxmc.BitFlip(jnp.sum, change=change), np.zeros((1, 2), int)
+    kernel.check(starts)
+    compilations.clear()
+    kernel.check(starts)
+    assert not compilations
+    slope = -slope
+    with pytest.raises(ValueError, match="change disagrees"):
+        kernel.check(starts)
+
+
+@pytest.mark.parametrize(
+    ("kind", "starts"),
+    [(partial(THREE, change=set_change), TRIPLES[:2]), (jaxmc.Stretch, COUPLING[:, :2])],
+)
+def test_a_kernel_that_checks_its_starts_runs_under_jit_when_only_the_key_is_traced(kind, starts):
+    kernel = kind(log_density, args=(COUPLING,))
+    jax.eval_shape(lambda key: jaxmc.run(kernel, starts, key=key, num_steps=1), KEY)
 
 
 def test_strings_are_encoded_and_decoded():

@@ -77,6 +77,23 @@ def test_hastings_samples_integers_with_any_of_jax_random():
     assert_mean(draws <= 2, stats.binom.cdf(2, 20, 0.3))
 
 
+def test_a_row_of_exact_draws_evaluates_the_density_once_and_still_shows_a_wrong_one():
+    def log_density(p, shift):
+        return jnp.where(p["a"] > 0, -p["a"], -jnp.inf) - p["b"]
+
+    blocks = {
+        "a": lambda key, p, shift: jax.random.exponential(key) + shift,
+        "b": lambda key, p, shift: jax.random.exponential(key),
+    }
+    kernel = jaxmc.Gibbs(log_density, blocks, constraints={"b": jaxmc.positive})
+    starts = {"a": np.ones(100), "b": np.ones(100)}
+    for shift in (0.0, -1.0):
+        _, state, info = jaxmc.run(kernel.replace(args=(shift,)), starts, key=KEY, num_steps=1)
+        a, b = jax.device_get((state.position["a"], state.position["b"]))
+        assert np.all(info.num_evaluations == 1) and np.array_equal(info.diverging[:, 0], a <= 0)
+        np.testing.assert_allclose(state.log_density, np.where(a > 0, np.log(b) - a - b, -np.inf), 1e-5)
+
+
 def test_a_kernel_of_ones_own_needs_only_step():
     class Autoregression(jaxmc.Kernel):
         weight: float
