@@ -13,6 +13,7 @@ from jax.flatten_util import ravel_pytree
 
 from jaxmc.core import arguments
 from jaxmc.core.bridge import Gaussian, at_temperature, between
+from jaxmc.core.composite import unaimed
 from jaxmc.core.integrator import integrate
 from jaxmc.core.metrics import DiagonalMetric
 from jaxmc.core.module import Array, Module, PyTree
@@ -23,6 +24,9 @@ from jaxmc.kernels.mala import MALA
 
 FIRST_STEP = 0.05
 """In widths of the Gaussian. It is stable on a target up to 40 times narrower."""
+
+FIRST_PERSISTENCE = 2
+"""As a logit: 88% of the momentum survives a step."""
 
 
 class AnnealingPath(Module):
@@ -44,11 +48,11 @@ class AnnealingPath(Module):
     @classmethod
     def around(cls, position: PyTree, *, num_steps: int = 16, constraints: PyTree = None) -> Self:
         """A first guess: a standard normal in free coordinates, centred at a position on your scale."""
-        steps, kernel = jnp.zeros(arguments.count("num_steps", num_steps)), MALA(sum, constraints=constraints)
+        zeros = jnp.zeros(arguments.count("num_steps", num_steps))
+        kernel = MALA(unaimed, constraints=constraints)
         centre = jax.tree.map(jnp.asarray, kernel.unconstrain(kernel.as_arrays("position", position)))
-        return cls(
-            centre, jax.tree.map(jnp.zeros_like, centre), steps + jnp.log(FIRST_STEP), steps, steps[0] + 2
-        )
+        log_width = jax.tree.map(jnp.zeros_like, centre)
+        return cls(centre, log_width, zeros + jnp.log(FIRST_STEP), zeros, zeros[0] + FIRST_PERSISTENCE)
 
 
 def evidence_bound(
@@ -73,17 +77,16 @@ def evidence_bound(
     base = Gaussian(centre, width, (True,) * len(jax.tree.leaves(path.centre)))
     kernel, bridge = MALA(log_density, metric=DiagonalMetric(width)), between(base, target)
     kept = jax.nn.sigmoid(path.persistence).astype(centre.dtype)
-    words, shape = (
-        scramble(arguments.key_words(key)),
-        (arguments.count("num_particles", num_particles), len(centre)),
-    )
+    words = scramble(arguments.key_words(key))
+    shape = arguments.count("num_particles", num_particles), len(centre)
 
     def normal(index: Array) -> jax.Array:
         return jax.random.normal(step_key(words, index), shape, centre.dtype)
 
     @jax.checkpoint
     def step(carry: Any, stage: Any) -> Any:
-        (states, momenta, log_weights), (index, power, size) = carry, stage
+        states, momenta, log_weights = carry
+        index, power, size = stage
         tempered: Any = at_temperature(kernel, bridge, power)
 
         def move(state: Any, momentum: Array) -> Any:
@@ -96,10 +99,7 @@ def evidence_bound(
 
     free = jax.vmap(base.redraw, (None, 0))(path.centre, normal(0))
     start = jax.vmap(at_temperature(kernel, bridge, 0.0).evaluate)(free), normal(1), -jax.vmap(base)(free)
-    stages = (
-        jnp.arange(len(path.log_rises)),
-        jnp.cumsum(jax.nn.softmax(path.log_rises)),
-        jnp.exp(path.log_step_sizes),
-    )
+    powers = jnp.cumsum(jax.nn.softmax(path.log_rises))
+    stages = jnp.arange(len(powers)), powers, jnp.exp(path.log_step_sizes)
     (states, _, log_weights), _ = jax.lax.scan(step, start, stages)
     return averaged(log_weights + jax.vmap(target.free_log_density)(states.free), replicates)

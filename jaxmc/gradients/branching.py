@@ -11,10 +11,8 @@ import jax
 import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 from jax.lax import stop_gradient
-from jax.tree_util import Partial
 
 from jaxmc.core.dependence import chooses, hoisted
-from jaxmc.core.kernel import Kernel
 from jaxmc.core.metropolis import MetropolisKernel, metropolis
 from jaxmc.core.module import Array
 from jaxmc.core.noise import Noise, chain_keys, uniforms
@@ -27,7 +25,7 @@ from jaxmc.kernels.discrete import SiteKernel
 from jaxmc.kernels.gibbs import ExactDraw
 from jaxmc.kernels.metropolis_hastings import MetropolisHastings
 from jaxmc.mixing.coupling import Coupling, Kernels, Pair
-from jaxmc.mixing.partners import constant
+from jaxmc.mixing.partners import drawn
 
 
 class Ledger(NamedTuple):
@@ -59,9 +57,7 @@ class _Decision(NamedTuple):
 
 def gap(first: State, second: State) -> jax.Array:
     """How much a second chain is worth following. Its chance of still being apart grows as their distance."""
-    ours, theirs = (
-        ravel_pytree(stop_gradient(state.free))[0].astype(jnp.float32) for state in (first, second)
-    )
+    ours, theirs = (ravel_pytree(stop_gradient(s.free))[0].astype(jnp.float32) for s in (first, second))
     return jnp.nan_to_num(jnp.sum((ours - theirs) ** 2) ** 0.25, posinf=1e10)
 
 
@@ -104,19 +100,16 @@ class Branching(Coupling):
 def _offer(pair: Pair, decision: _Decision, key: jax.Array) -> Pair:
     """Keep the old second chain or the new, each in proportion to what it is worth."""
     old, other = pair.ledger, stop_gradient(decision.other)
-    weight, size = (
-        decision.weight.astype(old.weight.dtype),
-        jnp.asarray(stop_gradient(decision.size), jnp.float32),
-    )
+    weight = decision.weight.astype(old.weight.dtype)
+    size = jnp.asarray(stop_gradient(decision.size), jnp.float32)
     reach = gap(decision.chosen, other)
     held, offered = old.size * old.reach, size * reach
     taken = uniforms(key, (), jnp.float32) * (held + offered) < offered
     kept = jnp.where(taken, offered, held)
     factor = jnp.where(kept > 0, (held + offered) / kept, 1)
     weight, size, reach = select(taken, (weight, size, reach), old[:3])
-    ledger = Ledger(
-        weight * factor.astype(weight.dtype), size * factor, reach, old.branches + taken, old.walls
-    )
+    weight, size = weight * factor.astype(weight.dtype), size * factor
+    ledger = Ledger(weight, size, reach, old.branches + taken, old.walls)
     return Pair(decision.chosen, select(taken, other, pair.second), ledger)
 
 
@@ -132,7 +125,8 @@ def _tested(state: State, candidate: State, rate: Array, uniform: Array, log_cho
 
 
 def _at_sites(kernel: SiteKernel, state: State, noise: Noise) -> _Decision:
-    (words, numbers), log_choice = noise.own, None
+    words, numbers = noise.own
+    log_choice = None
     if isinstance(kernel, Weighing):
         menu = kernel.menu(state, words[0])
         choice = draw_index(stop_gradient(menu.log_weights), numbers[1])
@@ -145,8 +139,8 @@ def _at_sites(kernel: SiteKernel, state: State, noise: Noise) -> _Decision:
 
 def _proposed(kernel: Any, state: State, noise: Noise, seen: Info) -> tuple[_Decision, jax.Array]:
     """Also 1 if the proposal left the support. `seen` is what this same move does."""
-    (own, uniform), log_choice = noise.own, None
-    sound = (seen.acceptance_rate > 0) & ~seen.diverging
+    own, uniform = noise.own
+    sound, log_choice = (seen.acceptance_rate > 0) & ~seen.diverging, None
     if isinstance(kernel, ScaledKernel):  # Outside the support, even a derivative that is not used is NaN.
         kernel = kernel.replace(step_size=kernel.step_size * jnp.where(sound, 1, 1e-12))
     elif isinstance(kernel, MetropolisHastings) and chooses(kernel.sample, state.position):
@@ -158,7 +152,7 @@ def _proposed(kernel: Any, state: State, noise: Noise, seen: Info) -> tuple[_Dec
             )
         else:
             log_choice = -kernel.surprise(there, state.position)
-        kernel = kernel.replace(proposal=Partial(constant, there))
+        kernel = kernel.replace(proposal=drawn(there))
     proposal = kernel.propose(state, own, noise.shared)
     candidate, info = metropolis(state, proposal, 0 * uniform, kernel.hamiltonian)
     motion = _change(ravel_pytree(proposal.state.free)[0].astype(jnp.float32).sum())
@@ -166,18 +160,13 @@ def _proposed(kernel: Any, state: State, noise: Noise, seen: Info) -> tuple[_Dec
     return decision, jnp.where(sound | seen.diverging, 0, 1 + motion)
 
 
-def _redrawn(kernel: Kernel, state: State, noise: Noise, key: jax.Array) -> _Decision:
+def _redrawn(kernel: ExactDraw, state: State, noise: Noise, key: jax.Array) -> _Decision:
     """Two exact draws. The difference of their scores needs no normalising constant."""
-    exact: Any = kernel
-    undifferentiable(
-        "The bounds of an exact conditional draw cannot be differentiated.",
-        jax.tree.leaves(kernel.constraints),
-    )
-    fixed = stop_gradient(exact)
-    chosen, other = (
-        exact.at(stop_gradient(fixed.sample(stop_gradient(state.position), own)))
-        for own in (noise.own, chain_keys(key, ()))
-    )
+    bounds = jax.tree.leaves(kernel.constraints)
+    undifferentiable("The bounds of an exact conditional draw cannot be differentiated.", bounds)
+    fixed, position = stop_gradient((kernel, state.position))
+    chosen = kernel.at(stop_gradient(fixed.sample(position, noise.own)))
+    other = kernel.at(stop_gradient(fixed.sample(position, chain_keys(key, ()))))
     return _Decision(chosen, other, _change(other.log_density - chosen.log_density) / 2, 1.0)
 
 

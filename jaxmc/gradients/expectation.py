@@ -110,10 +110,8 @@ def _weighed(f: Callable[..., PyTree], target: Target, draws: PyTree, check: boo
 
     free = as_rows(draws)
     free = jax.lax.stop_gradient(free if target.constraints is None else jax.vmap(target.unconstrain)(free))
-    leaves = jax.tree.leaves(free)
-    jaxpr, inputs, _ = hoisted(
-        evaluate, jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), free)
-    )
+    one = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape[1:], leaf.dtype), free)
+    jaxpr, inputs, _ = hoisted(evaluate, one)
     block = max(BLOCK_NUMBERS // largest_array(jaxpr, len(inputs)), LEAST_BLOCK)
     heights, values = _in_blocks(jax.vmap(evaluate), free, block)
     fixed = jax.lax.stop_gradient(heights)
@@ -122,5 +120,5 @@ def _weighed(f: Callable[..., PyTree], target: Target, draws: PyTree, check: boo
             ~jnp.isfinite(fixed).all(),
             "log_density is not finite at some draws, so they are not draws of it. Sample at these args.",
         )
-    zero = watch(jaxpr, inputs, leaves).astype(fixed.dtype) if check else 0
+    zero = watch(jaxpr, inputs, jax.tree.leaves(free)).astype(fixed.dtype) if check else 0
     return jnp.exp(heights - fixed + zero), values

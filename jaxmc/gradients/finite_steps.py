@@ -29,6 +29,11 @@ from jaxmc.mixing.coupling import Pair, couplable, elementary, forgetful
 STORED = 64
 """The most states of a chain that reverse mode stores at each level. It computes the others again."""
 
+_JUMP = (
+    "f compares values that move with the parameters, so its derivative would miss a jump. Smooth it, as "
+    "with jax.nn.sigmoid, or pass check=False if f is continuous."
+)
+
 
 def expectation_after(
     f: Callable[..., PyTree],
@@ -90,24 +95,14 @@ def expectation_after(
     own = jax.random.bits(step_key(scramble(words), 0), (len(states.log_density), 2), jnp.uint32)
     values, walls = jax.vmap(chain)(states, own)
     zero = _watch_walls(walls.sum()) if check else 0.0
-    return _first_order(
-        jax.tree.map(lambda leaf: averaged(leaf, replicates) + jnp.asarray(zero, leaf.dtype), values)
-    )
-
-
-_JUMP = (
-    "f compares values that move with the parameters, so its derivative would miss a jump. Smooth it, as "
-    "with jax.nn.sigmoid, or pass check=False if f is continuous."
-)
+    means = jax.tree.map(lambda leaf: averaged(leaf, replicates) + jnp.asarray(zero, leaf.dtype), values)
+    return _first_order(means)
 
 
 def _together(state: State, walls: Array) -> Pair:
     zero = jnp.float32(0)
-    return Pair(
-        state,
-        stop_gradient(state),
-        Ledger(jnp.zeros_like(state.log_density), zero, zero, jnp.int32(0), walls),
-    )
+    ledger = Ledger(jnp.zeros_like(state.log_density), zero, zero, jnp.int32(0), walls)
+    return Pair(state, stop_gradient(state), ledger)
 
 
 def _loop(step: Callable[[Array, Any], Any], num_steps: int, carry: Any) -> Any:

@@ -3,6 +3,7 @@
 Neither autodiff nor the covariance identity sees the mass that such an edge sweeps over.
 """
 
+from functools import partial
 from typing import Any
 
 import jax
@@ -13,6 +14,7 @@ from jax.custom_derivatives import SymbolicZero
 from jaxmc.core.dependence import STEPPED, joins
 from jaxmc.core.module import Array
 from jaxmc.core.refusal import refuse_if
+from jaxmc.core.state import select
 
 EDGED = STEPPED | {"log", "log1p", "sqrt", "rsqrt", "pow"}
 """Without one of these on a value that depends on both the position and the parameters, there is no edge."""
@@ -48,10 +50,8 @@ def watch(jaxpr: Any, inputs: list[Any], draws: list[Array]) -> jax.Array:
     def derivative(primals: Any, tangents: Any) -> Any:
         moving = [not isinstance(tangent, SymbolicZero) for tangent in tangents[0]]
         if joins(jaxpr, [*map(int, moving), *[2] * len(draws)], EDGED):
-            refuse_if(
-                jax.jit(lambda *given: _jumps(jaxpr, moving, *given))(*jax.lax.stop_gradient(primals)),
-                _REASON,
-            )
+            jumps = jax.jit(partial(_jumps, jaxpr, moving))
+            refuse_if(jumps(*jax.lax.stop_gradient(primals)), _REASON)
         return zero(*primals), jnp.float32(0)
 
     zero.defjvp(derivative, symbolic_zeros=True)
@@ -62,12 +62,11 @@ def watch(jaxpr: Any, inputs: list[Any], draws: list[Array]) -> jax.Array:
 def _jumps(jaxpr: Any, moving: list[bool], inputs: list[Any], draws: list[Array]) -> jax.Array:
     """Move all parameters along one line, until some output leaves its tangent. Is that by a jump?"""
     rng = np.random.default_rng(0)
-    lines = [
-        jnp.where(leaf == 0, 1, leaf) * rng.choice([-1, 1], jnp.shape(leaf)).astype(np.int8)
-        if moves
-        else None
-        for leaf, moves in zip(inputs, moving, strict=True)
-    ]
+
+    def direction(leaf: Array) -> jax.Array:
+        return jnp.where(leaf == 0, 1, leaf) * rng.choice([-1, 1], jnp.shape(leaf)).astype(np.int8)
+
+    lines = [direction(leaf) if moves else None for leaf, moves in zip(inputs, moving, strict=True)]
 
     def outputs(draw: list[Array], shift: Array) -> jax.Array:
         moved = [
@@ -87,12 +86,9 @@ def _jumps(jaxpr: Any, moving: list[bool], inputs: list[Any], draws: list[Array]
             low, high, before, after = carry
             shift = sign * jnp.exp(middle := (low + high) / 2)
             now = outputs(draw, shift)
-            straight = (
-                jnp.isinf(bend) | (abs(now - value - slope * shift.astype(now.dtype)) <= allowed(shift))
-            ).all()
-            return jax.tree.map(
-                lambda a, b: jnp.where(straight, a, b), (middle, high, now, after), (low, middle, before, now)
-            )
+            off_tangent = abs(now - value - slope * shift.astype(now.dtype))
+            straight = (jnp.isinf(bend) | (off_tangent <= allowed(shift))).all()
+            return select(straight, (middle, high, now, after), (low, middle, before, now))
 
         ends = jnp.log(jnp.array(REACH, jnp.float32))
         low, high, before, after = jax.lax.fori_loop(0, HALVINGS, halve, (*ends, value, value))
@@ -101,12 +97,9 @@ def _jumps(jaxpr: Any, moving: list[bool], inputs: list[Any], draws: list[Array]
 
     values, slopes = jax.vmap(tangent)(draws)
     is_height = np.arange(values.shape[1]) == 0
-    bends = jnp.stack(
-        [
-            *(jnp.where(is_height, bend, jnp.inf) for bend in BENDS),
-            jnp.where(is_height, jnp.inf, values.std(0) / 4),
-        ]
-    ).astype(values.dtype)
+    in_height = [jnp.where(is_height, bend, jnp.inf) for bend in BENDS]
+    in_values = jnp.where(is_height, jnp.inf, values.std(0) / 4)
+    bends = jnp.stack([*in_height, in_values]).astype(values.dtype)
     for axes in ((0, 0, 0, None, None), (None, None, None, 0, None), (None, None, None, None, 0)):
         search = jax.vmap(search, axes)
     places = search(draws, values, slopes, jnp.array([-1, 1], jnp.float32), bends)

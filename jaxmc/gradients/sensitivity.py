@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.flatten_util import ravel_pytree
 
+from jaxmc.adapt.window import flatten_chains
 from jaxmc.core.estimate import Estimate
 from jaxmc.core.memory import check_fits
 from jaxmc.core.module import PyTree
@@ -40,17 +41,15 @@ def _settings(target: Target, to: Any, position: PyTree) -> tuple[Callable[[PyTr
             )
 
         def terms(x: PyTree) -> Any:
-            return (
-                density.log_prior(x)
-                if to == "prior"
-                else density.inverse_temperature * density.log_likelihood(x, *args)
-            )
+            if to == "prior":
+                return density.log_prior(x)
+            return density.inverse_temperature * density.log_likelihood(x, *args)
 
         return lambda x, weights: weights * terms(x), np.ones(jax.eval_shape(terms, position).shape)
     if to is not None and to not in range(len(args)):
         raise ValueError(
-            f"to must be 'observations', 'prior', a function or an index into {len(args)} args, but is "
-            f"{to!r}."
+            f"to must be 'observations', 'prior', a function or an index into {len(args)} args, "
+            f"but is {to!r}."
         )
     real = jax.tree.map(lambda leaf: leaf if np.asarray(leaf).dtype.kind == "f" else None, args)
     chosen = real if to is None else real[to]
@@ -77,9 +76,7 @@ def _covariance(
     """
     rows, values = as_rows(draws), as_rows(values)
     flat, unravel = ravel_pytree(settings)
-    table = np.concatenate(
-        [np.reshape(leaf, (len(leaf), -1)) for leaf in jax.tree.leaves(values)], 1, dtype=float
-    )
+    table = flatten_chains(values).astype(float)
     table -= table.mean(0)
     check_fits("This Jacobian", 48 * table.shape[1] * len(flat), "Choose fewer quantities with of=.")
 
@@ -102,20 +99,16 @@ def _covariance(
 
     def shaped(matrix: np.ndarray) -> PyTree:
         outer = jax.tree.map(lambda leaf: leaf[0], values)
-        return jax.tree.map(lambda block: _split(block, settings), _split(matrix, outer, leading=True))
+        return jax.tree.map(lambda block: _split(block, settings, block.ndim - 1), _split(matrix, outer, 0))
 
-    return Estimate(
-        shaped(np.asarray(first)), shaped(np.sqrt(np.maximum(second - first**2, 0) / (len(members) - 1)))
-    )
+    error = np.sqrt(np.maximum(second - first**2, 0) / (len(members) - 1))
+    return Estimate(shaped(np.asarray(first)), shaped(error))
 
 
-def _split(array: np.ndarray, like: PyTree, leading: bool = False) -> PyTree:
-    """Unflatten the last axis, or the `leading` one, into the structure and shapes of `like`."""
+def _split(array: np.ndarray, like: PyTree, axis: int) -> PyTree:
+    """Unflatten one axis into the structure and shapes of `like`."""
     leaves, structure = jax.tree.flatten(like)
-    parts = np.split(array, np.cumsum([np.size(leaf) for leaf in leaves])[:-1], 0 if leading else -1)
-    shapes = [
-        (*np.shape(x), array.shape[-1]) if leading else (*array.shape[:-1], *np.shape(x)) for x in leaves
-    ]
-    return jax.tree.unflatten(
-        structure, [part.reshape(shape)[()] for part, shape in zip(parts, shapes, strict=True)]
-    )
+    parts = np.split(array, np.cumsum([np.size(leaf) for leaf in leaves])[:-1], axis)
+    shapes = [(*array.shape[:axis], *np.shape(leaf), *array.shape[axis + 1 :]) for leaf in leaves]
+    parts = [part.reshape(shape)[()] for part, shape in zip(parts, shapes, strict=True)]
+    return jax.tree.unflatten(structure, parts)

@@ -13,7 +13,7 @@ from jaxmc.core.estimate import Estimate
 from jaxmc.core.kernel import Kernel
 from jaxmc.core.module import PyTree
 from jaxmc.diagnostics.estimators import SamplingWarning
-from jaxmc.mixing.meetings import Pairs, Window, unmet
+from jaxmc.mixing.meetings import Pairs, Window
 
 MAX_STEPS = 20_000
 """It bounds the time spent on pairs that never meet."""
@@ -64,15 +64,8 @@ class MixingBound:
         return self.burn_in(self.eps)
 
     def burn_in(self, eps: float = 0.01) -> float:
-        """The first step at which `distance` is below `eps` by two standard errors.
-
-        An integer, or infinity.
-        """
-        if not (least := 3 / len(self.meeting_times)) <= eps < 1:
-            raise ValueError(
-                f"eps must be below 1, and {len(self.meeting_times):,} pairs cannot resolve one below "
-                f"{least:.2g}, but it is {eps}. For a smaller one, raise num_pairs."
-            )
+        """The first step at which `distance` is below `eps` by two standard errors, or else infinity."""
+        _check_eps(eps, len(self.meeting_times))
         value, error = self.distance
         return math.inf if self.num_unmet else int(np.argmax(value + CAUTION * error <= eps))
 
@@ -104,11 +97,11 @@ def mixing_time(
         max_steps: The most coupled steps. Pairs that have not met by then give a `SamplingWarning`.
     """
     pairs, eps = Pairs(kernel, starts, key, num_pairs, max_steps), float(arguments.fraction("eps", eps))
-    MixingBound(np.ones(pairs.count), 1, eps).burn_in(eps)  # Refuses an `eps` out of reach before any work.
+    _check_eps(eps, pairs.count)
     lag, times = pairs.choose_lag() if lag is None else (arguments.count("lag", lag), None)
     bound = MixingBound(pairs.run(Window(lag))[0] if times is None else times, lag, eps)
     if bound.num_unmet:
-        warnings.warn(unmet(bound.num_unmet, pairs), SamplingWarning, stacklevel=2)
+        warnings.warn(_unmet(bound.num_unmet, pairs), SamplingWarning, stacklevel=2)
     return bound
 
 
@@ -141,5 +134,22 @@ def unbiased(
         length = max(SPAN * burn_in, 1) if num_steps is None else arguments.count("num_steps", num_steps)
         times, estimates = pairs.run(Window(max(burn_in, 1), burn_in, burn_in + length - 1))
     if np.isinf(times).any():
-        raise RuntimeError(unmet(int(np.isinf(times).sum()), pairs))
+        raise RuntimeError(_unmet(int(np.isinf(times).sum()), pairs))
     return Estimate.of(jax.tree.map(lambda leaf: leaf.astype(float), estimates))
+
+
+def _check_eps(eps: float, num_pairs: int) -> None:
+    if not (least := 3 / num_pairs) <= eps < 1:
+        raise ValueError(
+            f"eps must be below 1, and {num_pairs:,} pairs cannot resolve one below {least:.2g}, "
+            f"but it is {eps}. For a smaller one, raise num_pairs."
+        )
+
+
+def _unmet(num_unmet: int, pairs: Pairs) -> str:
+    return (
+        f"{num_unmet:,} of {pairs.count:,} pairs had not met after {pairs.max_steps:,} coupled steps. The "
+        "kernel may be that slow, be periodic, or be unable to pass between the starts. Or its coupling is "
+        "poor, as for a symmetric proposal of your own on real numbers. "
+        "Raise max_steps, or change the kernel."
+    )

@@ -85,7 +85,7 @@ def have_met(first: State, second: State) -> Array:
     return jnp.array(jax.tree.leaves(jax.tree.map(jnp.array_equal, first.free, second.free))).all()
 
 
-def make(kernel: Any, state: State, noise: Noise) -> tuple[State, Info]:
+def _make(kernel: Any, state: State, noise: Noise) -> tuple[State, Info]:
     """An elementary move. A step of a `SiteKernel` is several."""
     return kernel.update(state, *noise.own) if isinstance(kernel, SiteKernel) else kernel.move(state, noise)
 
@@ -95,7 +95,8 @@ class Coupling:
 
     def step(self, kernels: Kernels, pair: Pair, key: jax.Array) -> Pair:
         """One step of both chains."""
-        kernel, (own, extra) = kernels[0], jax.random.split(key)
+        kernel = kernels[0]
+        own, extra = jax.random.split(key)
         if isinstance(kernel, Sequential):
             return self.parts(kernels, pair, kernel.sequence(own), extra)
         noise = kernel.draw(own, pair.first)
@@ -103,9 +104,8 @@ class Coupling:
             return self.move(kernels, pair, noise, extra)
 
         def once(index: Array, pair: Pair) -> Pair:
-            return self.move(
-                kernels, pair, Noise(kernel.share(noise, index)), jax.random.fold_in(extra, index)
-            )
+            share = Noise(kernel.share(noise, index))
+            return self.move(kernels, pair, share, jax.random.fold_in(extra, index))
 
         return jax.lax.fori_loop(0, len(noise.own[0]), once, pair)
 
@@ -116,12 +116,13 @@ class Coupling:
 
     def part(self, kernels: Kernels, index: int, key: jax.Array, pair: Pair) -> Pair:
         """Move one part."""
-        parts, starts = zip(*(kernels[k].open(index, pair[k]) for k in (0, 1)), strict=True)
-        moved = self.step(parts, Pair(*map(forgetful, parts, starts), pair.ledger), key)  # type: ignore[call-arg]
-        around = pair.first, self.surroundings(pair, moved)
-        first, second = (
-            kernels[k].close(index, kernels[k].aim(index, around[k]), around[k], moved[k]) for k in (0, 1)
-        )
+        ours, first = kernels[0].open(index, pair.first)
+        theirs, second = kernels[1].open(index, pair.second)
+        within = Pair(forgetful(ours, first), forgetful(theirs, second), pair.ledger)
+        moved = self.step((ours, theirs), within, key)
+        around = self.surroundings(pair, moved)
+        first = kernels[0].close(index, ours, pair.first, moved.first)
+        second = kernels[1].close(index, kernels[1].aim(index, around), around, moved.second)
         return Pair(first, second, moved.ledger)
 
     def surroundings(self, whole: Pair, part: Pair) -> State:
@@ -130,7 +131,8 @@ class Coupling:
 
     def move(self, kernels: Kernels, pair: Pair, noise: Noise, key: jax.Array) -> Pair:
         """One elementary move of both chains, and a nudge if they could not meet in it."""
-        kernel, (own, extra, last) = kernels[0], jax.random.split(key, 3)
+        kernel = kernels[0]
+        own, extra, last = jax.random.split(key, 3)
         pair, _ = self.both(kernels, pair, noise, own)
         if reflects(kernel) or not hasattr(kernel, "metric") or not kernel.exact:
             return pair
@@ -142,10 +144,8 @@ class Coupling:
     def both(self, kernels: Kernels, pair: Pair, noise: Noise, key: jax.Array) -> tuple[Pair, Info]:
         """One elementary move of both chains, and what happened to the first."""
         other = partner(*kernels, pair.first, pair.second, noise, key)
-        (first, info), (second, its) = (
-            make(kernels[0], pair.first, noise),
-            make(other.kernel, pair.second, other.noise),
-        )
+        first, info = _make(kernels[0], pair.first, noise)
+        second, its = _make(other.kernel, pair.second, other.noise)
         if other.same is not None:
             joined = second._replace(position=first.position, unconstrained=first.unconstrained)
             second = select(other.same & info.accepted & its.accepted, joined, second)

@@ -52,35 +52,22 @@ def check_invariance(kernel: Kernel, positions: PyTree, *, key: jax.Array, num_s
     A right kernel, however slow, carries as many chains across any boundary as it carries back. 100,000
     draws show an error of about a percent. This does not show that the kernel can reach every state.
     """
-    rng, before = arguments.generator(key), start(kernel, positions, None)[1]
-    after = run(
-        kernel, positions, key=key, num_steps=num_steps, thin=arguments.count("num_steps", num_steps)
-    ).state
-    fresh = (
-        start(kernel, after.position, None)[1].log_density if np.isfinite(after.log_density).all() else np.nan
-    )
+    rng, num_steps = arguments.generator(key), arguments.count("num_steps", num_steps)
+    _, before, _ = start(kernel, positions, None)
+    after = run(kernel, positions, key=key, num_steps=num_steps, thin=num_steps).state
+    in_support = np.isfinite(after.log_density).all()
+    fresh = start(kernel, after.position, None)[1].log_density if in_support else np.nan
     points = np.stack([flatten_chains(state.position) for state in (before, after)]).astype(float)
-    moved, size = (points[0] != points[1]).any(1), points.shape[-1]
+    moved = (points[0] != points[1]).any(1)
 
-    chosen, names = (
-        rng.permutation(size)[:MOST_COORDINATES],
-        Names.of_chains(before.position),
-    )
-    sums = (points / np.maximum(points.std((0, 1)), 1e-300)) @ rng.normal(size=(size, PROJECTIONS))
-    features = {names[k]: points[..., k] for k in chosen}
-    centred = points - points.mean((0, 1))
-    features |= {
-        f"{names[j]} times {names[k]}": centred[..., j] * centred[..., k]
-        for j, k in zip(chosen, np.roll(chosen, 1), strict=True)
-    }
-    features |= {f"a sum of coordinates ({k + 1})": sums[..., k] for k in range(PROJECTIONS * (size > 1))}
+    features = _features(points, Names.of_chains(before.position), rng)
     # Rounded, so that rounding in a running sum does not look like a flow between equal values.
     features["the log density"] = np.stack([before.log_density, fresh + 0 * before.log_density]).round(3)
     flows = {name: _most_uneven(values) for name, values in features.items()}
     worst = min(flows, key=flows.__getitem__)
     chance, cut, up, down = flows[worst]
     p_value, problem = min(chance * len(flows) * len(CUTS), 1.0), None
-    if not np.isfinite(fresh).all():
+    if not in_support:
         problem = "Some chains left the support."
     elif kernel.exact and not np.allclose(after.log_density, fresh, 1e-3, 1e-2):
         problem = "A state's log_density is not that of its position. Make states with evaluate."
@@ -89,6 +76,19 @@ def check_invariance(kernel: Kernel, positions: PyTree, *, key: jax.Array, num_s
     elif moved.sum() < LEAST_MOVED:
         problem = f"Only {moved.sum()} chains moved, too few to test. Use more draws or steps."
     return Invariance(problem, p_value, float(moved.mean()))
+
+
+def _features(points: np.ndarray, names: Names, rng: np.random.Generator) -> dict[str, np.ndarray]:
+    """Numbers to compare, by name, for points shaped (before and after, chain, coordinate)."""
+    size, centred = points.shape[-1], points - points.mean((0, 1))
+    chosen = rng.permutation(size)[:MOST_COORDINATES]
+    features = {names[k]: points[..., k] for k in chosen}
+    for j, k in zip(chosen, np.roll(chosen, 1), strict=True):
+        features[f"{names[j]} times {names[k]}"] = centred[..., j] * centred[..., k]
+    if size > 1:
+        sums = (points / np.maximum(points.std((0, 1)), 1e-300)) @ rng.normal(size=(size, PROJECTIONS))
+        features |= {f"a sum of coordinates ({k + 1})": sums[..., k] for k in range(PROJECTIONS)}
+    return features
 
 
 def _most_uneven(values: np.ndarray) -> tuple[float, float, int, int]:

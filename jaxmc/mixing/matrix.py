@@ -13,11 +13,12 @@ import numpy as np
 import scipy
 
 from jaxmc.adapt.window import flatten_chains
-from jaxmc.core.arguments import is_traced
+from jaxmc.core.arguments import is_traced, tree_size
 from jaxmc.core.kernel import Kernel
 from jaxmc.core.memory import check_fits
 from jaxmc.core.module import Array, PyTree
-from jaxmc.core.run import run, with_chain_axis
+from jaxmc.core.noise import step_key
+from jaxmc.core.run import with_chain_axis
 from jaxmc.core.state import State
 from jaxmc.finite.backend import constant
 from jaxmc.finite.chain import MarkovChain
@@ -47,16 +48,17 @@ def transition_matrix(kernel: Kernel, space: PyTree) -> MarkovChain:
 
     A state's label is its position if that is one number, and otherwise the tuple of its entries.
     """
-    elementary(kernel)
+    elementary(kernel)  # It refuses what is not a kernel.
     if is_traced(space):
         raise TypeError("space must be known, since it sets the shape of the matrix. Make it with NumPy.")
-    given = with_chain_axis(
-        jax.tree.map(np.asarray, space, is_leaf=lambda node: isinstance(node, list | range))
-    )
-    traced = is_traced((kernel, kernel.free_log_density(kernel.as_arrays("space", _row(given, 0)))))
+    given = jax.tree.map(np.asarray, space, is_leaf=lambda node: isinstance(node, list | range))
+    given = with_chain_axis(given)
+    # As one program: run as it is, a log density would compile each of its operations apart.
+    log_densities = jax.jit(jax.vmap(kernel.free_log_density))
+    traced = is_traced((kernel, log_densities(kernel.as_arrays("space", given))))
     with nullcontext() if traced else jax.enable_x64(True):
         space = kernel.as_arrays("space", given)
-        heights = constant(jax.vmap(kernel.free_log_density)(space))
+        heights = constant(log_densities(space))
         if not is_traced(heights):
             if not np.isfinite(heights).any():
                 raise ValueError("log_density is not finite anywhere in space.")
@@ -66,9 +68,8 @@ def transition_matrix(kernel: Kernel, space: PyTree) -> MarkovChain:
         if not traced:
             listing.compare(matrix)
             matrix = (matrix.toarray() if listing.size <= MOST_DENSE else matrix).astype(heights.dtype)
-    return MarkovChain(
-        matrix, [row[0] if len(row) == 1 else tuple(row) for row in flatten_chains(space).tolist()]
-    )
+    labels = [row[0] if len(row) == 1 else tuple(row) for row in flatten_chains(space).tolist()]
+    return MarkovChain(matrix, labels)
 
 
 class _Listing:
@@ -79,26 +80,15 @@ class _Listing:
         self.known, self.rows = np.unique(_codes(space), return_index=True)
         self.size = len(jax.tree.leaves(space)[0])
         if len(self.known) < self.size:
-            raise ValueError(
-                f"space must list each position once, but holds {self.size - len(self.known)} repeats."
-            )
+            repeats = self.size - len(self.known)
+            raise ValueError(f"space must list each position once, but holds {repeats} repeats.")
 
     def matrix(self, kernel: Kernel, path: tuple[int, ...], block: PyTree) -> Any:
         """Of the part that `path` leads to, which moves `block` of the space."""
         if isinstance(kernel, Sequential):
-            parts = [
-                self.matrix(part, (*path, k), kernel.block(k, block)) for k, part in enumerate(kernel.parts)
-            ]
-            if isinstance(kernel, Mixture):
-                return sum(
-                    part * (weight / kernel.weights.sum())
-                    for part, weight in zip(parts, kernel.weights, strict=True)
-                )
-            if getattr(kernel, "order", None) == "fixed":
-                return self._product(parts)
-            if len(parts) > MOST_SHUFFLED:
-                raise ValueError(f"A random order of over {MOST_SHUFFLED} parts has too many orders to list.")
-            return sum(map(self._product, itertools.permutations(parts))) / math.factorial(len(parts))
+            parts = enumerate(kernel.parts)
+            matrices = [self.matrix(part, (*path, k), kernel.block(k, block)) for k, part in parts]
+            return self._composed(kernel, matrices)
         block = _row(block, np.unique(_codes(block), return_index=True)[1])
         sites = np.arange(flatten_chains(block).shape[1])
         listed = jax.jit(functools.partial(self._outcomes, path))
@@ -110,13 +100,14 @@ class _Listing:
         """Raise unless the kernel's own steps follow `matrix`."""
         rng = np.random.default_rng(0)
         rows = rng.integers(self.size, size=CHECKED_STEPS)
-        ends = jax.vmap(lambda key, starts: run(self.kernel, starts, key=key, num_steps=1).state.position)(
-            jax.random.split(jax.random.key(0), len(rows)), _row(self.space, rows[:, None])
-        )
-        columns, matrix = (
-            self._find(jax.tree.map(lambda leaf: leaf[:, 0], ends)),
-            scipy.sparse.csr_array(matrix.sorted_indices()),
-        )
+
+        def step(index: Array, position: PyTree) -> PyTree:
+            # Each chain draws for itself. Those of a `run` would share a mixture's choice.
+            state, key = self.kernel.init(position), step_key(jnp.zeros(2, jnp.uint32), index)
+            return self.kernel.move(state, self.kernel.draw(key, state))[0].position
+
+        columns = self._find(jax.jit(jax.vmap(step))(np.arange(len(rows)), _row(self.space, rows)))
+        matrix = scipy.sparse.csr_array(matrix.sorted_indices())
         # Where each outcome falls in its row's distribution function is a uniform number.
         totals = scipy.sparse.csr_array((np.cumsum(matrix.data), matrix.indices, matrix.indptr), matrix.shape)
         places = np.sort(totals[rows, columns] - rng.random(len(rows)) * matrix[rows, columns] - rows)
@@ -124,9 +115,19 @@ class _Listing:
         if not (error < math.sqrt(math.log(2 / FALSE_ALARM) / 2 / len(rows)) and (columns >= 0).all()):
             raise ValueError(
                 "The kernel's own steps do not follow the listed transitions. Check that log_proposal is the "
-                "normalised law of proposal, that exact draws follow their conditionals, and that space is "
-                "whole."
+                "normalised law of proposal, that exact draws follow their conditionals, "
+                "and that space is whole."
             )
+
+    def _composed(self, kernel: Any, parts: list[Any]) -> Any:
+        if isinstance(kernel, Mixture):
+            shares = kernel.weights / kernel.weights.sum()
+            return sum(part * share for part, share in zip(parts, shares, strict=True))
+        if kernel.order == "fixed":
+            return self._product(parts)
+        if len(parts) > MOST_SHUFFLED:
+            raise ValueError(f"A random order of over {MOST_SHUFFLED} parts has too many orders to list.")
+        return sum(map(self._product, itertools.permutations(parts))) / math.factorial(len(parts))
 
     def _outcomes(self, path: tuple[int, ...], sites: Array, block: PyTree, space: PyTree) -> Any:
         def within(kernel: Any, state: State, path: tuple[int, ...]) -> Any:
@@ -140,8 +141,8 @@ class _Listing:
         return jax.vmap(lambda position: within(self.kernel, self.kernel.init(position), path))(space)
 
     def _assemble(self, listed: Any, sites: Array, block: PyTree) -> Any:
-        shapes = jax.tree.leaves(listed.eval_shape(sites, block, self.space))
-        check_fits("Listing every transition", 64 * sum(leaf.size for leaf in shapes), _SMALLER)
+        size = tree_size(listed.eval_shape(sites, block, self.space))
+        check_fits("Listing every transition", 64 * size, _SMALLER)
         positions, chances = listed(sites, block, self.space)
         positions = jax.tree.map(lambda leaf: constant(jax.lax.collapse(leaf, 0, 2)), positions)
         rows, chances = np.arange(self.size).repeat(chances.shape[1]), chances.ravel()
@@ -153,15 +154,14 @@ class _Listing:
             if (lost := np.flatnonzero((columns < 0) & (constant(chances) > 0))).size:
                 raise ValueError(
                     f"The kernel can move from {_row(self.space, rows[lost[0]])} to "
-                    f"{_row(positions, lost[0])}, which is not in space. List it, or give it a log density "
-                    "of -inf."
+                    f"{_row(positions, lost[0])}, which is not in space. "
+                    "List it, or give it a log density of -inf."
                 )
         if self.traced:
             chances = jnp.where((columns < 0) & (chances > 0), jnp.nan, chances)
             return jnp.zeros((self.size, self.size), chances.dtype).at[rows, columns].add(chances)
-        return scipy.sparse.csr_array(
-            (np.asarray(chances, float), (rows, np.maximum(columns, 0))), (self.size, self.size)
-        )
+        entries = np.asarray(chances, float), (rows, np.maximum(columns, 0))
+        return scipy.sparse.csr_array(entries, (self.size, self.size))
 
     def _find(self, positions: PyTree) -> np.ndarray:
         """The row of each position, or -1."""

@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxmc.core import arguments
 from jaxmc.core.kernel import Kernel
-from jaxmc.core.memory import check_fits
+from jaxmc.core.memory import check_fits, tree_bytes
 from jaxmc.core.module import Array, PyTree
 from jaxmc.core.noise import step_key
 from jaxmc.core.run import start
@@ -58,13 +58,12 @@ class Pairs:
         self._rng, self._f = arguments.generator(key), f
         self.max_steps = arguments.count("max_steps", max_steps)
         self._kernel = jax.device_put(couplable(kernel))
-        _, states, (self._version, self._value, *_) = start(kernel, starts, f)
+        _, states, self._trial = start(kernel, starts, f)
         self._states = jax.device_get(forgetful(kernel, states))
-        count = len(states.log_density)
-        self.count = (
-            max(count, LEAST_PAIRS) if num_pairs is None else arguments.count("num_pairs", num_pairs, 2)
-        )
-        size = sum(leaf.nbytes for leaf in jax.tree.leaves(self._states)) // count
+        num_starts = len(states.log_density)
+        num_pairs = max(num_starts, LEAST_PAIRS) if num_pairs is None else num_pairs
+        self.count = arguments.count("num_pairs", num_pairs, 2)
+        size = tree_bytes(self._states) // num_starts
         check_fits(f"{self.count:,} pairs", 8 * size * self.count, "Lower num_pairs.")
 
     def choose_lag(self) -> tuple[int, np.ndarray | None]:
@@ -85,28 +84,21 @@ class Pairs:
         rows = self._rng.integers(len(self._states.log_density), size=(2, self.count))
         words = self._rng.integers(2**32, size=(self.count, 2), dtype=np.uint32)
         leader, follower = (jax.tree.map(lambda leaf, own=own: leaf[own], self._states) for own in rows)
-        total = self._f and jax.tree.map(
-            lambda leaf: np.zeros((self.count, *leaf.shape), jnp.result_type(leaf, jnp.float32)), self._value
-        )
+
+        def zeros(value: Any) -> np.ndarray:
+            return np.zeros((self.count, *value.shape), jnp.result_type(value, jnp.float32))
+
+        f, version = self._f, self._trial.version
+        total = None if f is None else jax.tree.map(zeros, self._trial.draw)
         progress = _Progress(leader, follower, np.full(self.count, -1, np.int32), total)
         done, length, limit = 0, 16, max(window.lag + self.max_steps, window.last) + 1
         while done < limit and (done <= window.last or np.min(progress.meeting) < 0):
             began, stop = time.perf_counter(), min(done + length, limit)
-            progress = _advance(self._kernel, progress, words, window, done, stop, self._f, self._version)
+            progress = _advance(self._kernel, progress, words, window, done, stop, f, version)
             progress.meeting.block_until_ready()
             done, length = stop, length * (2 if time.perf_counter() - began < CHUNK_SECONDS else 1)
         meeting = np.asarray(progress.meeting)
         return np.where(meeting < 0, np.inf, meeting), jax.device_get(progress.total)
-
-
-def unmet(num_unmet: int, pairs: Pairs) -> str:
-    """What to tell a user whose pairs did not all meet."""
-    return (
-        f"{num_unmet:,} of {pairs.count:,} pairs had not met after {pairs.max_steps:,} coupled steps. The "
-        "kernel may be that slow, be periodic, or be unable to pass between the starts. Or its coupling is "
-        "poor, as for a symmetric proposal of your own on real numbers. Raise max_steps, or change the "
-        "kernel."
-    )
 
 
 @partial(jax.jit, static_argnums=(6, 7))

@@ -6,7 +6,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.tree_util import Partial
 
 from jaxmc.core.metropolis import LEAST_LOG_RATE
 from jaxmc.core.module import Array, PyTree
@@ -18,7 +17,7 @@ from jaxmc.kernels.metropolis_hastings import MetropolisHastings
 from jaxmc.kernels.neighbours import Neighbours
 from jaxmc.kernels.strings import StringEdits
 from jaxmc.kernels.swap import Swap
-from jaxmc.mixing.partners import constant
+from jaxmc.mixing.partners import drawn
 
 Outcomes = tuple[PyTree, Array]
 """Positions, stacked on a leading axis, and their chances. They may repeat."""
@@ -67,9 +66,8 @@ def _(kernel: Weighing, state: State, sites: Array, space: PyTree) -> Outcomes:
 def _(kernel: Neighbours, state: State, sites: Array, space: PyTree) -> Outcomes:
     real = kernel.around(state.position)[1]
     words, count = np.arange(len(real) + 1, dtype=np.uint32), real.sum() + 1
-    return _tested(
-        state, _proposed(kernel, state, words), (words < count) / count.astype(state.log_density.dtype)
-    )
+    chances = (words < count) / count.astype(state.log_density.dtype)
+    return _tested(state, _proposed(kernel, state, words), chances)
 
 
 @outcomes.register
@@ -88,7 +86,7 @@ def _(kernel: MetropolisHastings, state: State, sites: Array, space: PyTree) -> 
         )
 
     def attempt(there: PyTree) -> Any:
-        tried = kernel.replace(proposal=Partial(constant, there)).move(state, Noise((None, _ACCEPT[0])))
+        tried = kernel.replace(proposal=drawn(there)).move(state, Noise((None, _ACCEPT[0])))
         return tried, jnp.exp(-kernel.surprise(there, state.position))
 
     tried, chances = jax.vmap(attempt)(space)
@@ -112,8 +110,6 @@ def _proposed(kernel: Any, state: State, words: Array) -> Any:
 def _tested(state: State, tried: Any, chances: Array, rest: Array = 0.0) -> Outcomes:
     """Add staying put to proposals that were accepted by force."""
     moved, info = tried
-    positions = jax.tree.map(
-        lambda new, old: jnp.concatenate([new, old[None]]), moved.position, state.position
-    )
+    positions = jax.tree.map(lambda new, old: jnp.append(new, old[None], 0), moved.position, state.position)
     rates = jnp.where(info.acceptance_rate > 2 * np.exp(LEAST_LOG_RATE), info.acceptance_rate, 0)
     return positions, jnp.append(chances * rates, rest + jnp.sum(chances * (1 - rates)))

@@ -78,13 +78,13 @@ def _(kernel: Any, other: Any, first: State, second: State, noise: Noise, key: j
 @partner.register
 def _(kernel: BitFlip, other: Any, first: State, second: State, noise: Noise, key: jax.Array) -> Partner:
     """A move that would mend one site is paired with one that would mend the next, or with resting."""
-    (words, numbers), size, count = noise.own, first.position.size, len(kernel.values)
+    words, numbers = noise.own
+    size, count = first.position.size, len(kernel.values)
     here, there = (kernel.ranks(state.position, state.position.ravel()) for state in (first, second))
     site, shift = choose(words[0], size), 1 + choose(words[1], count - 1)
     wanted, rests = (here[site] + shift) % count, kernel.rests(size, numbers)
-    if (
-        kernel.num_moves is None
-    ):  # In a sweep the site is given, so one chain accepts when the other does not.
+    if kernel.num_moves is None:
+        # In a sweep the site is given, so one chain accepts when the other does not.
         mends = wanted == there[site]
         wanted, numbers = jnp.where(mends, here[site], wanted), jnp.where(mends, 1 - numbers, numbers)
     else:
@@ -99,7 +99,8 @@ def _(kernel: BitFlip, other: Any, first: State, second: State, noise: Noise, ke
 @partner.register
 def _(kernel: Swap, other: Any, first: State, second: State, noise: Noise, key: jax.Array) -> Partner:
     """Both chains move the same value to the same site."""
-    (words, numbers), agree = noise.own, (first.position == second.position).ravel()
+    words, numbers = noise.own
+    agree = (first.position == second.position).ravel()
     here, there = (jnp.lexsort((agree, state.position.ravel())) for state in (first, second))
     site = jnp.zeros_like(here).at[here].set(there)[choose(words[0], len(agree))]
     return Partner(other, Noise((words.at[0].set(site.astype(jnp.uint32)), numbers)))
@@ -117,7 +118,8 @@ def _(kernel: Weighing, other: Any, first: State, second: State, noise: Noise, k
         return labels, jnp.zeros(2 * len(labels), chances.dtype).at[labels].set(chances)
 
     menu = kernel.menu(first, words[0])
-    (labels, ours), (places, theirs) = law(menu), law(other.menu(second, words[0]))
+    labels, ours = law(menu)
+    places, theirs = law(other.menu(second, words[0]))
     given = transport.maximal(ours, theirs, labels[draw_index(menu.log_weights, numbers[1])])
     choice, chances = _draw(given[places], key), theirs[places]
     return Partner(other, Noise((words, numbers.at[1].set((jnp.cumsum(chances) - chances / 2)[choice]))))
@@ -132,7 +134,8 @@ def _(kernel: Neighbours, other: Any, first: State, second: State, noise: Noise,
         points = jnp.vstack([jax.vmap(lambda x: ravel_pytree(x)[0])(candidates), ravel_pytree(position)[0]])
         return points, jnp.append(real, True)
 
-    (ours, real), (theirs, also) = proposals(first.position), proposals(second.position)
+    ours, real = proposals(first.position)
+    theirs, also = proposals(second.position)
     word, uniform = noise.own
     outcome = (jnp.cumsum(real) <= choose(word, real.sum())).sum()
     distances = (ours[:, None] != theirs[None]).sum(-1)
@@ -142,26 +145,23 @@ def _(kernel: Neighbours, other: Any, first: State, second: State, noise: Noise,
 
 @partner.register
 def _(kernel: Rows, other: Any, first: State, second: State, noise: Noise, key: jax.Array) -> Partner:
-    (ours, p), (theirs, q) = ((kernel.outcomes[s.free], kernel.chances[s.free]) for s in (first, second))
+    """Outcomes are paired by their distance if that is known, and otherwise only if equal."""
+    ours, p = kernel.outcomes[first.free], kernel.chances[first.free]
+    theirs, q = kernel.outcomes[second.free], kernel.chances[second.free]
     if kernel.distances is not None:
-        distances, now = (
-            kernel.distances[ours[:, None], theirs[None]],
-            kernel.distances[first.free, second.free],
-        )
+        distances = kernel.distances[ours[:, None], theirs[None]]
+        now = kernel.distances[first.free, second.free]
         return Partner(other, Noise(_draw(transport.nearest(p, q, distances, now, noise.own), key)))
     # The first chain's outcomes take their places in the second one's row, or else a last place.
     places = jnp.searchsorted(theirs, ours)
     places = jnp.where(at(theirs, places) == ours, places, len(q))
-    given = transport.maximal(
-        jnp.zeros(len(q) + 1, q.dtype).at[places].add(p), jnp.pad(q, (0, 1)), places[noise.own]
-    )
+    law = jnp.zeros(len(q) + 1, q.dtype).at[places].add(p)
+    given = transport.maximal(law, jnp.pad(q, (0, 1)), places[noise.own])
     return Partner(other, Noise(_draw(given, key)))
 
 
-@partner.register
-def _(
-    kernel: MetropolisHastings, other: Any, first: State, second: State, noise: Noise, key: jax.Array
-) -> Partner:
+@partner.register(MetropolisHastings)
+def _(kernel: Any, other: Any, first: State, second: State, noise: Noise, key: jax.Array) -> Partner:
     if kernel.log_proposal is None:
         return partner.dispatch(object)(kernel, other, first, second, noise, key)
     there = _towards(
@@ -171,7 +171,7 @@ def _(
         noise.own[0],
         key,
     )
-    return Partner(other.replace(proposal=Partial(constant, there)), noise)
+    return Partner(other.replace(proposal=drawn(there)), noise)
 
 
 @partner.register
@@ -183,11 +183,15 @@ def _(kernel: ExactDraw, other: Any, first: State, second: State, noise: Noise, 
         noise.own,
         key,
     )
-    return Partner(other.replace(conditional=Partial(constant, there)), noise)
+    return Partner(other.replace(conditional=drawn(there)), noise)
 
 
-def constant(value: PyTree, *_: Any) -> PyTree:
-    """With `Partial`, a draw that has been made already."""
+def drawn(value: PyTree) -> Partial:
+    """A proposal or a conditional whose draw has been made already."""
+    return Partial(_first, value)
+
+
+def _first(value: PyTree, *_: Any) -> PyTree:
     return value
 
 

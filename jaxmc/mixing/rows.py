@@ -12,7 +12,9 @@ from jaxmc.core.memory import check_fits
 from jaxmc.core.module import Array, PyTree
 from jaxmc.core.noise import Noise, uniforms
 from jaxmc.core.state import Info, State, empty_info
+from jaxmc.finite.balance import listed_rows
 from jaxmc.finite.base import Chain
+from jaxmc.finite.sparse import Sparse
 from jaxmc.finite.walk import state_at
 from jaxmc.kernels.categorical import draw_index
 from jaxmc.mixing.transport import MOST_PAIRED
@@ -35,9 +37,8 @@ class Rows(Kernel):
     @classmethod
     def of(cls, chain: Chain) -> "Rows":
         """Tabulate a chain."""
-        matrix: Any = scipy.sparse.csr_array(
-            chain.matrix if scipy.sparse.issparse(chain.matrix) else chain._dense("A coupling")
-        )
+        rows = listed_rows(chain)
+        matrix: Any = scipy.sparse.csr_array(rows.entries if isinstance(rows, Sparse) else rows)
         size, degrees = chain.num_states, np.diff(matrix.indptr)
         check_fits("A coupling", 24 * size * int(degrees.max()), "It pads every row to the longest.")
         used = np.arange(degrees.max()) < degrees[:, None]
@@ -45,10 +46,8 @@ class Rows(Kernel):
         outcomes[used], chances[used] = matrix.indices, matrix.data
         distances = None
         if size <= MOST_MEASURED and degrees.max() <= MOST_PAIRED:
-            distances = np.minimum(
-                scipy.sparse.csgraph.shortest_path(matrix, directed=False, unweighted=True), size
-            )
-            distances = distances.astype(np.int16)
+            hops = scipy.sparse.csgraph.shortest_path(matrix, directed=False, unweighted=True)
+            distances = np.minimum(hops, size).astype(np.int16)
         return cls(jnp.zeros_like, *jax.device_put((outcomes, chances, distances)))
 
     def evaluate(self, free: PyTree) -> State:
