@@ -9,6 +9,7 @@ from typing import Any
 
 import jax
 
+from jaxmc.core.constraints import Constraint
 from jaxmc.core.kernel import Kernel
 from jaxmc.core.memory import check_fits
 from jaxmc.core.module import Module, PyTree
@@ -25,6 +26,7 @@ def load(
     init: PyTree = None,
     *,
     args: tuple[Any, ...] = (),
+    constraints: PyTree = None,
     kernel: Kernel | None = None,
     record: Callable[[PyTree], PyTree] | None = None,
 ) -> Result:
@@ -32,7 +34,7 @@ def load(
 
     A file holds no functions and no `args`. To extend the result or use its kernel, pass those that `sample`
     was given: they are checked against the stored states. `init` restores containers of your own, which
-    otherwise come back as named tuples.
+    otherwise come back as named tuples. `constraints` are needed only if one is of a class of your own.
     """
     path = Path(path)
     with path.open("rb") as file:
@@ -51,18 +53,31 @@ def load(
         result = dataclasses.replace(result, draws=draws, state=result.state._replace(position=position))
     if log_density is None:
         return result
-    moves = _completed(result.kernel, kernel).replace(
-        log_density=log_density, args=args or getattr(kernel, "args", ())
+    constraints = result.kernel.constraints if constraints is None else constraints
+    moves = _completed(result.kernel, kernel)
+    moves = moves.replace(
+        log_density=log_density,
+        args=args or getattr(kernel, "args", ()),
+        constraints=moves.constraints if constraints is None else constraints,
     )
+    if _lacks_a_constraint(moves):
+        raise TypeError(f"{path} cannot hold a constraint of your own. Pass load the constraints= of sample.")
     result = dataclasses.replace(result, kernel=moves, record=result.record and (record or result.record))
     with result.precision():
         return dataclasses.replace(result, state=checked_states(result))
 
 
+def _lacks_a_constraint(kernel: Kernel) -> bool:
+    listed = jax.tree.leaves(kernel.constraints, lambda node: isinstance(node, Constraint))
+    return any(type(each) is Constraint for each in listed)
+
+
 def _completed(stored: Any, given: Any) -> Any:
     """`stored`, with what a file cannot hold taken from the same place in `given`."""
-    if given is None or isinstance(stored, codec.Missing) or type(stored) is Kernel:
-        return stored if given is None else given
+    if given is None:
+        return stored
+    if isinstance(stored, codec.Missing) or type(stored) is Kernel:
+        return given
     if isinstance(stored, Module) and type(given) is type(stored):
         stored._set(**{name: _completed(value, getattr(given, name)) for name, value in vars(stored).items()})
     elif type(stored) is tuple and isinstance(given, tuple) and given:

@@ -12,6 +12,7 @@ from typing import IO, Any
 import jax
 import numpy as np
 
+from jaxmc.core.constraints import Constraint
 from jaxmc.core.kernel import Kernel
 from jaxmc.core.module import Module, PyTree
 from jaxmc.core.state import Info, State
@@ -86,8 +87,11 @@ def _encode(node: Any, arrays: list[Any]) -> Any:
     if isinstance(node, Module) and _modules().get(type(node).__name__) is type(node):
         fields = [(field.name, getattr(node, field.name)) for field in dataclasses.fields(node)]  # type: ignore[arg-type]
         return {"module": type(node).__name__, "fields": named(fields)}
+    # A user's own kernel or constraint is code. Its base class marks the place, for `load` to fill.
     if isinstance(node, Kernel):
-        return _encode(Kernel(node.log_density), arrays)
+        return _encode(Kernel(node.log_density, constraints=node.constraints), arrays)
+    if isinstance(node, Constraint):
+        return _encode(Constraint(), arrays)
     if isinstance(node, jax.tree_util.Partial) or jax.tree_util.all_leaves([node]):
         name = node.name if isinstance(node, Missing) else getattr(node, "__name__", type(node).__name__)
         return {"function": name} if callable(node) else str(node)
@@ -96,10 +100,8 @@ def _encode(node: Any, arrays: list[Any]) -> Any:
     if isinstance(node, dict) or (keys and all(isinstance(key, jax.tree_util.DictKey) for key in keys)):
         return {"dict": [[_encode(key.key, arrays), _encode(child, arrays)] for (key,), child in children]}
     if keys and all(isinstance(key, jax.tree_util.GetAttrKey) and key.name[0] != "_" for key in keys):
-        return {
-            "record": type(node).__name__,
-            "fields": named((key.name, child) for (key,), child in children),
-        }
+        fields = [(key.name, child) for (key,), child in children]
+        return {"record": type(node).__name__, "fields": named(fields)}
     return {"list" if isinstance(node, list) else "tuple": [_encode(child, arrays) for _, child in children]}
 
 

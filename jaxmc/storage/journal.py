@@ -95,18 +95,15 @@ class Checkpoint(Journal):
             raise self._foreign(f"a run with a different {name}")
 
     def publish(self, chunks: range, describe: Callable[[], PyTree], final: bool = False) -> None:
-        if (
-            final
-            or not self._db.execute("SELECT 1 FROM items WHERE name = ?", [f"chunk {chunks.stop}"]).fetchone()
-        ):
+        later = self._db.execute("SELECT 1 FROM items WHERE name = ?", [f"chunk {chunks.stop}"]).fetchone()
+        if final or not later:  # A resumed run must not replace a result by an earlier one.
             self._put("draws", [chunks.start, chunks.stop])
             self._put("result", describe())
             self._commit(0)
 
     def align(self, least: Callable[[int], float]) -> None:
-        (own,) = self._db.execute(
-            "SELECT COUNT(DISTINCT name) FROM items WHERE name LIKE 'chunk %'"
-        ).fetchone()
+        query = "SELECT COUNT(DISTINCT name) FROM items WHERE name LIKE 'chunk %'"
+        (own,) = self._db.execute(query).fetchone()
         if (common := int(least(own))) < own:
             names = ["draws", "result", *(f"chunk {index}" for index in range(common, own))]
             self._db.executemany("DELETE FROM items WHERE name = ?", [[name] for name in names])
@@ -130,10 +127,8 @@ class Checkpoint(Journal):
         run, self._whole = self._db.execute, False
         run("PRAGMA locking_mode = EXCLUSIVE")
         run("BEGIN EXCLUSIVE" if create else "BEGIN")
-        application, version, pages, size = (
-            run(f"PRAGMA {name}").fetchone()[0]
-            for name in ("application_id", "user_version", "page_count", "page_size")
-        )
+        names = "application_id", "user_version", "page_count", "page_size"
+        application, version, pages, size = (run(f"PRAGMA {name}").fetchone()[0] for name in names)
         if create and not self._path.stat().st_size:
             run(f"PRAGMA application_id = {APPLICATION}")
             run(f"PRAGMA user_version = {codec.VERSION}")

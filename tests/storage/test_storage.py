@@ -71,9 +71,8 @@ def test_a_saved_result_comes_back_whole_and_extends_as_one_run(tmp_path):
     longer = jaxmc.load(path, log_density, args=(3.0,)).extend(100, progress=False)
     assert_same(longer, fitted(num_draws=300))
     longer.save(path)
-    assert [each.name for each in tmp_path.iterdir()] == ["fit"] and jaxmc.load(path).draws["rate"].shape[
-        1
-    ] == 300
+    assert [each.name for each in tmp_path.iterdir()] == ["fit"]
+    assert jaxmc.load(path).draws["rate"].shape[1] == 300
     assert jaxmc.ess(longer.extend(target_ess=20_000, progress=False).draws)["rate"] >= 20_000
 
 
@@ -95,6 +94,34 @@ def test_containers_compositions_and_their_functions_are_restored(tmp_path):
     result.save(tmp_path / "fit")
     np.testing.assert_array_equal(jaxmc.load(tmp_path / "fit").draws["point"].z, result.draws["point"].z)
     loaded = jaxmc.load(tmp_path / "fit", density, init, kernel=kernel)
+    assert_same(loaded.extend(50, progress=False), result.extend(50, progress=False))
+
+
+class Sheared(jaxmc.Constraint):
+    """Its field is no bound, so it need not broadcast to the position."""
+
+    matrix: np.ndarray
+
+    def constrain(self, free):
+        return self.matrix @ free, 0.0
+
+    def unconstrain(self, value):
+        return (2 * np.eye(2) - self.matrix) @ value
+
+
+class OwnWalk(jaxmc.RandomWalk):
+    pass
+
+
+def test_a_kernel_and_a_constraint_of_ones_own_are_restored(tmp_path):
+    constraints = {"rate": jaxmc.positive, "pair": Sheared(np.array([[1.0, 0.5], [0, 1]]))}
+    result, path = fitted(kernel=OwnWalk(log_density), constraints=constraints), tmp_path / "fit"
+    result.save(path)
+    jaxmc.load(path).save(path)
+    given = {"args": (3.0,), "kernel": result.kernel.replace(constraints=None)}
+    with pytest.raises(TypeError, match="Pass load the constraints="):
+        jaxmc.load(path, log_density, **given)
+    loaded = jaxmc.load(path, log_density, constraints=constraints, **given)
     assert_same(loaded.extend(50, progress=False), result.extend(50, progress=False))
 
 
