@@ -50,13 +50,11 @@ def anneal(
         kernel: The move.
         positions: The starts, with a leading chain axis.
     """
-    temperatures = [
-        arguments.real_array(*pair, 0, positive=True) for pair in (("hottest", hottest), ("coldest", coldest))
-    ]
-    stages = min(arguments.count("num_steps", num_steps), STAGES)
-    kernel, states, (version, *_) = start(kernel, positions, None)
-    powers = 1 / jnp.geomspace(temperatures[0], temperatures[1], stages)
-    return _anneal(kernel, states, arguments.key_words(key), powers, num_steps, version)
+    hottest = arguments.real_array("hottest", hottest, 0, positive=True)
+    coldest = arguments.real_array("coldest", coldest, 0, positive=True)
+    powers = 1 / jnp.geomspace(hottest, coldest, min(arguments.count("num_steps", num_steps), STAGES))
+    kernel, states, tried = start(kernel, positions, None)
+    return _anneal(kernel, states, arguments.key_words(key), powers, num_steps, tried.version)
 
 
 @partial(jax.jit, static_argnums=(4, 5))
@@ -65,26 +63,23 @@ def _anneal(
 ) -> Annealed:
     heights = jax.vmap(Target(kernel.log_density, args=kernel.args).free_log_density)
     length, spare = divmod(num_steps, len(powers))
+    words = scramble(words)
 
     def stage(index: jax.Array, carry: Any) -> Any:
-        (states, offsets, best), power = carry, powers[index]
+        states, offsets, best = carry
+        power = powers[index]
         target = Target(Times(kernel.log_density, power), args=kernel.args, constraints=kernel.constraints)
         cooled = kernel.aimed(target, lambda change: Times(change, power))
         states = jax.vmap(cooled.evaluate)(states.free)._replace(memory=states.memory)
         counts = index * (length + 1), 1, length + (index < spare)
         # Adapted steps only polish a peak. So every other stage takes the kernel's own, which may leave it.
         adapting = (len(powers) - index) % 2 == 1
-        states, _, adapted = fill(
-            cooled, states, scramble(words), counts, offsets=adapting * offsets, gain=GAIN
-        )
+        states, _, adapted = fill(cooled, states, words, counts, offsets=adapting * offsets, gain=GAIN)
         offsets = jnp.where(adapting, adapted, offsets)
         height = heights(states.position)
         return states, offsets, select(height > best[1], (states.position, height), best)
 
-    first = (
-        states,
-        jnp.zeros(len(states.log_density), jnp.float32),
-        (states.position, heights(states.position)),
-    )
-    best = jax.lax.fori_loop(0, len(powers), stage, first)[2]
+    offsets = jnp.zeros(len(states.log_density), jnp.float32)
+    best = states.position, heights(states.position)
+    _, _, best = jax.lax.fori_loop(0, len(powers), stage, (states, offsets, best))
     return Annealed(*jax.tree.map(lambda leaf: leaf[best[1].argmax()], best), *best)

@@ -27,10 +27,7 @@ def axis_names(name: str, ndim: int, given: Sequence[str | None] = ()) -> list[s
 def plain_labels(labels: Iterable[Any]) -> Any:
     """Labels in a form that can be saved: all text, all numbers, or an array of times. Others become text."""
     items = list(np.asarray(labels) if isinstance(labels, jax.Array) else labels)
-    if items and all(
-        isinstance(item, datetime.date | np.datetime64) and getattr(item, "tzinfo", None) is None
-        for item in items
-    ):
+    if items and all(map(_is_plain_time, items)):
         return np.array(items, "datetime64[us]")
     items = [item.item() if isinstance(item, np.number | np.bool_) else item for item in items]
     return items if all(isinstance(item, int | float) for item in items) else [str(item) for item in items]
@@ -65,6 +62,10 @@ def labelled_names(draws: PyTree, annotations: Mapping[str, Any]) -> list[str]:
         labels = [_texts(coords.get(dim, range(length))) for dim, length in axes]
         names += [f"{name}[{','.join(where)}]" if shape else name for where in itertools.product(*labels)]
     return names
+
+
+def _is_plain_time(label: Any) -> bool:
+    return isinstance(label, datetime.date | np.datetime64) and getattr(label, "tzinfo", None) is None
 
 
 def _texts(labels: Any) -> Iterable[str]:

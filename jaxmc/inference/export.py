@@ -3,7 +3,6 @@
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
-import jax
 import numpy as np
 
 from jaxmc.core import arguments, markup
@@ -47,11 +46,7 @@ def to_arviz(
         "observed_data": notes.get("observed_data", {}),
         "sample_stats": _statistics(result),
     }
-    shapes = {
-        name: leaf.shape[2:]
-        for group in ("log_likelihood", "posterior")
-        for name, leaf in groups[group].items()
-    }
+    shapes = {name: leaf.shape[2:] for name, leaf in (groups["log_likelihood"] | groups["posterior"]).items()}
     shapes |= {name: np.shape(leaf) for name, leaf in groups["observed_data"].items()}
     given, own = dict(dims or {}), notes.get("dims", {})
     axes = {name: own[name][: len(shape)] for name, shape in shapes.items() if name in own} | given
@@ -76,7 +71,7 @@ def to_arviz(
 
 def result_html(result: "Result") -> str:
     """The first rows of the summary with the verdict, or the verdict alone if the draws are very many."""
-    if sum(leaf.size for leaf in jax.tree.leaves(result.draws)) <= HTML_NUMBERS:
+    if arguments.tree_size(result.draws) <= HTML_NUMBERS:
         return result.summary(max_rows=HTML_ROWS, show=False)._repr_html_()
     return markup.paragraphs([result._headline(), *result.problems, "Call summary() for the estimates."])
 
@@ -126,5 +121,5 @@ def _pointwise(result: "Result", wanted: Any) -> dict[str, np.ndarray]:
 
 def _terms(result: "Result", function: Callable[..., PyTree]) -> dict[str, np.ndarray]:
     # A new closure, or JAX would reuse a program that holds old values of what `function` closes over.
-    terms = log_likelihood_at(lambda *given: function(*given), result.kernel.args, result.draws)
+    terms = log_likelihood_at(lambda *given: function(*given), result.draws, result.kernel.args)
     return dict(named_leaves(terms if isinstance(terms, Mapping) else {"observed": terms}))

@@ -17,7 +17,7 @@ from jaxmc.core.module import Module, PyTree
 from jaxmc.core.state import select
 from jaxmc.core.target import Target
 from jaxmc.core.tracing import trial
-from jaxmc.inference.smc import ISLANDS, temper, whole_islands
+from jaxmc.inference.smc import announced, temper, whole_islands
 from jaxmc.kernels.hmc import HMC
 
 MOST_SIZE, MOST_PEAKS = 1000, 200
@@ -66,15 +66,12 @@ def find_modes(
     towards the peak that best explains it. A peak that no start climbs is missed.
 
     Args:
-        radius: Starts lie up to this far from `init` in each free coordinate, at all scales down to a
-            hundredth.
+        radius: Starts lie up to this far from `init` in each free coordinate, at scales down to 1% of it.
     """
     kernel, rng = HMC(log_density, args=args, constraints=constraints), arguments.generator(key)
     init, radius = kernel.as_arrays("init", init), arguments.real_array("radius", radius, 0, positive=True)
-    version, target = (
-        trial(kernel, init, None).version,
-        Target(log_density, args=args, constraints=constraints),
-    )
+    version = trial(kernel, init, None).version
+    target = Target(log_density, args=args, constraints=constraints)
     free = target.unconstrain(init)
     centre, unravel = ravel_pytree(free)
     if len(centre) > MOST_SIZE:
@@ -82,10 +79,8 @@ def find_modes(
             f"find_modes takes up to {MOST_SIZE:,} free coordinates, but there are {len(centre):,}."
         )
     reach = radius * np.geomspace(1, 0.01, arguments.count("num_starts", num_starts))
-    starts = (np.asarray(centre) + reach[:, None] * rng.uniform(-1, 1, (len(reach), len(centre)))).astype(
-        centre.dtype
-    )
-    flat = _Flat(target, free)
+    offsets = reach[:, None] * rng.uniform(-1, 1, (len(reach), len(centre)))
+    starts, flat = (np.asarray(centre) + offsets).astype(centre.dtype), _Flat(target, free)
 
     points, heights = jax.device_get(_climb(flat, starts, 1.0, version))
     peaks, factors, volumes = _distinct(flat, points, heights, version)
@@ -99,16 +94,16 @@ def find_modes(
         np.log(shares + 1e-30),
     )
     draws = mixture.draw(factors, whole_islands(num_particles), rng).astype(centre.dtype)
-    particles = temper(between(mixture, Target(flat)), draws, None, rng)
+    particles = announced(temper(between(mixture, Target(flat)), draws, None, rng))
 
-    nearest = np.asarray(jax.vmap(jax.vmap(mixture.nearest))(particles.draws.astype(centre.dtype)))
+    nearest = np.asarray(_nearest(mixture, particles.draws.astype(centre.dtype)))
     counts = np.stack([(nearest == k).mean(1) for k in range(len(peaks))], 1)
     if constraints is not None:  # The Jacobian moves a peak, so climb on without it.
         starts[: len(peaks)] = peaks[: len(starts)]
         peaks = np.asarray(_climb(flat, starts, 0.0, version)[0])[: len(peaks)]
     order = np.lexsort((-shares, -counts.mean(0)))
     positions = jax.vmap(lambda point: target.constrain(unravel(point))[0])(peaks[order])
-    masses = Estimate(counts.mean(0)[order], counts.std(0, ddof=1)[order] / np.sqrt(ISLANDS))
+    masses = Estimate.of(counts[:, order])
     heights = jax.vmap(Target(log_density, args=args).free_log_density)(positions)
     return Modes(jax.device_get(positions), np.asarray(heights), masses, particles.log_evidence)
 
@@ -142,28 +137,23 @@ class _Mixture(Module):
 
     def draw(self, factors: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
         which = rng.choice(len(factors), count, p=np.exp(self.log_weights) / np.exp(self.log_weights).sum())
-        noise = rng.normal(size=(count, factors.shape[1])) / np.sqrt(
-            rng.chisquare(DEGREES, (count, 1)) / DEGREES
-        )
+        noise = rng.normal(size=(count, factors.shape[1]))
+        noise /= np.sqrt(rng.chisquare(DEGREES, (count, 1)) / DEGREES)
         for k, factor in enumerate(factors):
             noise[which == k] = self.centres[k] + noise[which == k] @ factor.T
         return noise
 
     def _each(self, point: jax.Array) -> jax.Array:
-        inverses, size = jnp.asarray(self.inverses, point.dtype), len(point)
-        whitened = jnp.einsum(
-            "kij,kj->ki", inverses, point - jnp.asarray(self.centres, point.dtype), precision="highest"
-        )
-        constant = (
-            math.lgamma((DEGREES + size) / 2)
-            - math.lgamma(DEGREES / 2)
-            - size / 2 * math.log(DEGREES * math.pi)
-        )
-        return (
-            constant
-            + jnp.asarray(self.log_scales, point.dtype)
-            - (DEGREES + size) / 2 * jnp.log1p((whitened**2).sum(1) / DEGREES)
-        )
+        own = jax.tree.map(lambda leaf: jnp.asarray(leaf, point.dtype), self)
+        whitened = jnp.einsum("kij,kj->ki", own.inverses, point - own.centres, precision="highest")
+        size, power = len(point), (DEGREES + len(point)) / 2
+        constant = math.lgamma(power) - math.lgamma(DEGREES / 2) - size / 2 * math.log(DEGREES * math.pi)
+        return constant + own.log_scales - power * jnp.log1p((whitened**2).sum(1) / DEGREES)
+
+
+@jax.jit
+def _nearest(mixture: _Mixture, draws: jax.Array) -> jax.Array:
+    return jax.vmap(jax.vmap(mixture.nearest))(draws)
 
 
 @partial(jax.jit, static_argnums=3)
@@ -186,9 +176,8 @@ def _climb(flat: _Flat, starts: jax.Array, jacobian: Any, version: bytes) -> tup
         # Where the density is not concave, L-BFGS may head the wrong way. It then starts afresh.
         better = value < lowest
         best, lowest = jnp.where(value <= lowest, point, best), jnp.minimum(value, lowest)
-        point, state = select(
-            depth(point + change) < lowest, (point + change, moved), (best, optimiser.init(best))
-        )
+        descends = depth(point + change) < lowest
+        point, state = select(descends, (point + change, moved), (best, optimiser.init(best)))
         return point, state, best, lowest, jnp.where(better, 0, idle + 1), count + 1
 
     def climb(start: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -216,25 +205,22 @@ def _distinct(
         left &= np.asarray(_lowest_between(flat, points, points[top], version)) < heights - rounding
         left[top] = False
         axes, drops = jax.device_get(_probe(flat, points[top], version))
-        outside = (drops > 0.5).all(0)
-        if not found and not outside.any(1).all():
+        falls = (drops > 0.5).all(0).any(1).all()
+        if not found and not falls:
             raise ValueError(
-                "The density does not fall away from its highest point in every direction. It may be "
-                "improper."
+                "The density does not fall away from its highest point in every direction. "
+                "It may be improper."
             )
-        widths = (
-            np.array([REACHES[(side > 0.5).argmax(1)] for side in drops]).mean(0)
-            / (REACHES[1] / REACHES[0]) ** 0.5
-        )
-        rises = (
-            (drops < -10 * rounding[top]) & ~np.logical_or.accumulate(drops > rounding[top], axis=2)
-        ).any()
-        if not found or (outside.any(1).all() and not rises):  # Otherwise the climb stopped short of a peak.
+        has_dropped = np.logical_or.accumulate(drops > rounding[top], axis=2)
+        rises = ((drops < -10 * rounding[top]) & ~has_dropped).any()
+        if not found or (falls and not rises):  # Otherwise the climb stopped short of a peak.
+            # The log density has fallen by a half between this reach and the one before.
+            widths = REACHES[(drops > 0.5).argmax(2)].mean(0) / (REACHES[1] / REACHES[0]) ** 0.5
             found.append((points[top], axes * widths, heights[top] + np.log(widths).sum()))
         if len(found) > MOST_PEAKS:
             raise ValueError(
-                f"The density has over {MOST_PEAKS} peaks, or a flat ridge. Use a smaller radius, or "
-                "tempering."
+                f"The density has over {MOST_PEAKS} peaks, or a flat ridge. "
+                "Use a smaller radius, or tempering."
             )
     return tuple(map(np.array, zip(*found, strict=True)))  # type: ignore[return-value]
 
@@ -254,7 +240,9 @@ def _probe(flat: _Flat, peak: jax.Array, version: bytes) -> tuple[jax.Array, jax
     """
     axes = jnp.linalg.eigh(jnp.nan_to_num(jax.hessian(flat)(peak)))[1]
     reaches = jnp.asarray(np.stack([REACHES, -REACHES]), peak.dtype)
-    along = jax.lax.map(
-        lambda axis: jax.vmap(jax.vmap(lambda reach: flat(peak + reach * axis)))(reaches), axes.T
-    )
+
+    def heights(axis: jax.Array) -> jax.Array:
+        return jax.vmap(jax.vmap(lambda reach: flat(peak + reach * axis)))(reaches)
+
+    along = jax.lax.map(heights, axes.T)
     return axes, flat(peak) - along.swapaxes(0, 1)

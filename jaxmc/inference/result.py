@@ -11,6 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxmc.core.arguments import precision_of
 from jaxmc.core.estimate import Estimate
 from jaxmc.core.kernel import Kernel
 from jaxmc.core.module import PyTree
@@ -118,7 +119,7 @@ class Result:
 
     def precision(self) -> AbstractContextManager[None]:
         """A context in which JAX computes as it did for these draws, which may have needed float64."""
-        return jax.enable_x64(jax.enable_x64.value or self.log_density.dtype == np.float64)
+        return precision_of(self.log_density)
 
     def _announced(self) -> "Result":
         """This result, once its problems have been raised as warnings."""
@@ -135,9 +136,8 @@ class Result:
             "problems": [[problem.kind, problem] for problem in self.problems],
             "annotations": {name: each for name, each in self.annotations.items() if not callable(each)},
         }
-        return jax.tree.map(
-            lambda leaf: leaf[:, kept], tuple(map(rest.pop, ("draws", "log_density", "info")))
-        ), rest
+        per_draw = tuple(map(rest.pop, ("draws", "log_density", "info")))
+        return jax.tree.map(lambda leaf: leaf[:, kept], per_draw), rest
 
     @property
     def has_target(self) -> bool:

@@ -45,6 +45,10 @@ MOVES, MOST_ROUNDS, FORGOTTEN = 4, 40, 0.1
 LEVEL = 1.1
 """Or, as within separate peaks, until they get no further than this times as far in twice the time."""
 
+LEAST_MOVING, MOST_UNEVEN = 0.2, 4
+"""A run is not trusted if a lesser share of particles move, or the islands' weights have a greater mean
+square: that leaves 8 of them that count."""
+
 MOST_STAGES = 2000
 """It bounds the time."""
 
@@ -61,6 +65,14 @@ class Particles(NamedTuple):
     draws: PyTree
     log_evidence: Estimate
     inverse_temperatures: np.ndarray
+
+
+class Outcome(NamedTuple):
+    """The `particles` of one pass, whether they `mixed`, and whether their precision was too `coarse`."""
+
+    particles: Particles
+    mixed: bool
+    coarse: bool
 
 
 def evidence(
@@ -87,8 +99,8 @@ def evidence(
         )
     arguments.function("draw_prior", draw_prior)
     rng, target = arguments.generator(key), Target(posterior, args=args, constraints=constraints)
-    starts = jax.jit(lambda key: jax.vmap(draw_prior)(chain_keys(key, (whole_islands(num_particles),))))(key)
-    return _on_users_scale(bridge(target, None), target, starts, kernel, rng)
+    starts = jax.vmap(draw_prior)(chain_keys(key, (whole_islands(num_particles),)))
+    return announced(_on_users_scale(bridge(target, None), target, starts, kernel, rng))
 
 
 def update(
@@ -114,7 +126,8 @@ def update(
     # In order, so that islands are runs of draws, and their spread shows the chains' autocorrelation too.
     rows = systematic(np.zeros(size), whole_islands(num_particles), rng)
     starts = jax.tree.map(lambda leaf: np.reshape(leaf, (size, *leaf.shape[2:]))[rows], draws)
-    return _on_users_scale(between(Partial(Target.free_log_density, old), new), new, starts, kernel, rng)
+    path = between(Partial(Target.free_log_density, old), new)
+    return announced(_on_users_scale(path, new, starts, kernel, rng))
 
 
 def whole_islands(num_particles: int) -> int:
@@ -122,7 +135,19 @@ def whole_islands(num_particles: int) -> int:
     return -(-arguments.count("num_particles", num_particles, least=4 * ISLANDS) // ISLANDS) * ISLANDS
 
 
-def temper(path: Posterior, free: PyTree, kernel: Kernel | None, rng: np.random.Generator) -> Particles:
+def announced(outcome: Outcome) -> Particles:
+    """The particles, after a warning to the caller of a public function if they cannot be trusted."""
+    if not outcome.mixed:
+        warnings.warn(
+            "The particles did not mix, or a few groups of them carry all the weight, so the evidence and "
+            "its error cannot be trusted. Raise num_particles, or pass a better kernel.",
+            SamplingWarning,
+            stacklevel=3,
+        )
+    return outcome.particles
+
+
+def temper(path: Posterior, free: PyTree, kernel: Kernel | None, rng: np.random.Generator) -> Outcome:
     """Carry draws of the base of a path to its end, in free coordinates, and in float64 if need be."""
     if kernel is None:
         try:  # As a part, HMC is tuned to the shape within a peak, and not to the distance between peaks.
@@ -131,44 +156,41 @@ def temper(path: Posterior, free: PyTree, kernel: Kernel | None, rng: np.random.
             return temper(path, free, RandomWalk(unaimed), rng)
     if not isinstance(kernel, Kernel) or kernel.ensemble or not kernel.exact:
         raise TypeError(
-            "kernel must be an exact kernel for single chains, such as jaxmc.HMC(log_density), but is "
-            f"{kernel!r}."
+            "kernel must be an exact kernel for single chains, such as jaxmc.HMC(log_density), "
+            f"but is {kernel!r}."
         )
     free = kernel.as_arrays("The particles", free)
     with serial_blas(), np.errstate(all="ignore"):
-        particles, coarse = _temper(path, free, kernel, rng)
-    if coarse and (wide := precision.widened(free)) is not None:
-        with jax.enable_x64(True):
+        outcome = _temper(path, free, kernel, rng)
+    if outcome.coarse and (wide := precision.widened(free)) is not None:
+        with arguments.precision_of(wide):
             return temper(path, wide, kernel, rng)
-    return particles
+    return outcome
 
 
-def _on_users_scale(
-    path: Posterior, target: Target, starts: PyTree, kernel: Kernel | None, rng: Any
-) -> Particles:
+def _on_users_scale(path: Posterior, target: Target, starts: PyTree, kernel: Any, rng: Any) -> Outcome:
     if kernel is None and any(leaf.dtype.kind != "f" for leaf in jax.tree.leaves(starts)):
         raise TypeError("The draws hold integers, so pass a kernel that can move them, such as jaxmc.Gibbs.")
-    wide = any(leaf.dtype == np.float64 for leaf in jax.tree.leaves(starts))
-    with jax.enable_x64(wide or jax.enable_x64.value):
+    with arguments.precision_of(starts):
         free = jax.device_get(jax.vmap(target.unconstrain)(starts))
         check_inside(target, starts, (free, jax.vmap(target.constrain)(free)[0]), "The draws")
-        particles = temper(path, free, kernel, rng)
-    with jax.enable_x64(any(leaf.dtype == np.float64 for leaf in jax.tree.leaves(particles.draws))):
-        return particles._replace(
-            draws=jax.device_get(jax.vmap(jax.vmap(target.constrain))(particles.draws)[0])
-        )
+        outcome = temper(path, free, kernel, rng)
+    with arguments.precision_of(outcome.particles.draws):
+        draws, _ = jax.vmap(jax.vmap(target.constrain))(outcome.particles.draws)
+    return outcome._replace(particles=outcome.particles._replace(draws=jax.device_get(draws)))
 
 
-def _temper(
-    path: Posterior, free: PyTree, kernel: Kernel, rng: np.random.Generator
-) -> tuple[Particles, bool]:
+def _temper(path: Posterior, free: PyTree, kernel: Kernel, rng: np.random.Generator) -> Outcome:
     one, count = jax.tree.map(lambda leaf: leaf[0], free), len(jax.tree.leaves(free)[0])
     tuner = Tuner(with_tunable_metric(kernel.aimed(Target(unaimed)), one))
     work = trial(at_temperature(tuner.kernel, path, 0.5), one, None)
     version = work.version
-    layout = choose_layout(sum(leaf.size for leaf in jax.tree.leaves(one)), work, count, None)
+    layout = choose_layout(arguments.tree_size(one), work, count, None)
     powers, log_weights, unmixed = [0.0], np.zeros(ISLANDS), 0
     everyone, still = np.ones(count, bool), np.zeros(count)
+
+    def tempered() -> Kernel:
+        return at_temperature(tuner.kernel, path, powers[-1])
 
     def fits_at(free: PyTree) -> np.ndarray:
         return np.asarray(_fits(path, free, version), float).reshape(ISLANDS, -1)
@@ -176,17 +198,13 @@ def _temper(
     def move(rows: np.ndarray, before: np.ndarray) -> tuple[PyTree, np.ndarray, bool]:
         """Particles copied from `rows`, moved until they have forgotten the likelihoods `before`."""
         chosen = jax.tree.map(lambda leaf: leaf[rows], free)
-        ensemble.states = jax.device_get(
-            _states(at_temperature(tuner.kernel, path, powers[-1]), chosen, version)
-        )
+        ensemble.states = jax.device_get(_states(tempered(), chosen, version))
         if not ensemble.num_steps:
             tuner.begin(ensemble.states)
             tuner.arrive()
         distances, before = [], before.ravel()[rows]
         for _ in range(MOST_ROUNDS):
-            window = ensemble.explore(
-                at_temperature(tuner.kernel, path, powers[-1]), MOVES, tuner.thin, still, 0.0
-            )
+            window = ensemble.explore(tempered(), MOVES, tuner.thin, still, 0.0)
             tuner.refine([window], everyone)
             moved = ensemble.states.free
             after = fits_at(moved)
@@ -194,7 +212,7 @@ def _temper(
             levelled = len(distances) > 1 and 0 < distances[-1] < LEVEL * distances[len(distances) // 2 - 1]
             if levelled or not np.corrcoef(before, after.ravel())[0, 1] > FORGOTTEN + 2 / np.sqrt(count):
                 return moved, after, True
-        return moved, after, bool(window.info.accepted.any(0).mean() > 0.2)
+        return moved, after, bool(window.info.accepted.any(0).mean() > LEAST_MOVING)
 
     fits = fits_at(free)
     if not np.isfinite(fits).any(1).all():
@@ -215,20 +233,11 @@ def _temper(
         coarse = precision.is_coarse(ensemble.states, tuner.spread)
 
     shares = np.exp(log_weights - scipy.special.logsumexp(log_weights)) * ISLANDS
-    estimate = Estimate(
-        scipy.special.logsumexp(log_weights) - np.log(ISLANDS), shares.std(ddof=1) / np.sqrt(ISLANDS)
-    )
-    if (unmixed or (shares**2).mean() > 4 or len(powers) > MOST_STAGES) and not (
-        coarse and precision.widened(free) is not None
-    ):
-        warnings.warn(
-            "The particles did not mix, or a few groups of them carry all the weight, so the evidence and "
-            "its error cannot be trusted. Raise num_particles, or pass a better kernel.",
-            SamplingWarning,
-            stacklevel=5,
-        )
+    log_evidence = scipy.special.logsumexp(log_weights) - np.log(ISLANDS)
+    estimate = Estimate(log_evidence, Estimate.of(shares).standard_error)
+    failed = unmixed or (shares**2).mean() > MOST_UNEVEN or len(powers) > MOST_STAGES
     draws = jax.tree.map(lambda leaf: leaf.reshape(ISLANDS, -1, *leaf.shape[1:]), free)
-    return Particles(draws, estimate, np.array(powers)), coarse
+    return Outcome(Particles(draws, estimate, np.array(powers)), not failed, coarse)
 
 
 def _next_rise(fits: np.ndarray, most: float) -> float:
@@ -238,11 +247,9 @@ def _next_rise(fits: np.ndarray, most: float) -> float:
         weights = np.exp(np.exp(log_rise) * (fits - fits.max()))
         return weights.mean() ** 2 / (weights**2).mean() - KEPT
 
-    return (
-        most
-        if spare(np.log(most)) >= 0
-        else float(np.exp(scipy.optimize.brentq(spare, -700, np.log(most), xtol=1e-3)))
-    )
+    if spare(np.log(most)) >= 0:
+        return most
+    return float(np.exp(scipy.optimize.brentq(spare, -700, np.log(most), xtol=1e-3)))
 
 
 @partial(jax.jit, static_argnums=2)

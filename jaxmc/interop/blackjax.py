@@ -42,7 +42,9 @@ def from_blackjax(
             "from_blackjax(blackjax.mala, log_density, step_size=0.1)."
         )
     arguments.function("algorithm", algorithm)
-    signature = inspect.signature(getattr(algorithm, "differentiable", algorithm))
+    # BlackJAX's entry points are mutable wrappers, which JAX cannot hash, of plain functions.
+    algorithm = getattr(algorithm, "differentiable", algorithm)
+    signature = inspect.signature(algorithm)
     signature.bind(log_density, **parameters)
     if "likelihood" in (first := next(iter(signature.parameters))):
         raise TypeError(
@@ -51,7 +53,7 @@ def from_blackjax(
     traced = {name: value for name, value in parameters.items() if _is_numeric(value)}
     fixed = tuple((name, value) for name, value in parameters.items() if name not in traced)
     kind = BlackJAX if exact else InexactBlackJAX
-    return kind(log_density, _hashable(algorithm), traced, fixed=fixed, args=args, constraints=constraints)
+    return kind(log_density, algorithm, traced, fixed=fixed, args=args, constraints=constraints)
 
 
 class BlackJAX(Kernel):
@@ -129,11 +131,5 @@ def _auxiliary(inner: Any) -> dict[str, Any]:
 def _is_numeric(value: Any) -> bool:
     """Integers count steps, and may set shapes, so they are part of the program."""
     leaves = jax.tree.leaves(value)
-    return bool(leaves) and all(
-        isinstance(leaf, float | np.floating | np.ndarray | jax.Array) for leaf in leaves
-    )
-
-
-def _hashable(algorithm: Callable[..., Any]) -> Callable[..., Any]:
-    """BlackJAX's entry points are mutable wrappers, which JAX cannot hash, of plain functions."""
-    return getattr(algorithm, "differentiable", algorithm)
+    kinds = float | np.floating | np.ndarray | jax.Array
+    return bool(leaves) and all(isinstance(leaf, kinds) for leaf in leaves)

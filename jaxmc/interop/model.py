@@ -44,9 +44,8 @@ def check_options(options: Mapping[str, Any], hint: str = "") -> None:
     """Refuse what `sample` would not take, before any slow work."""
     allowed = set(inspect.signature(sample).parameters) - _FROM_THE_MODEL
     if unknown := set(options) - allowed:
-        raise TypeError(
-            f"{min(unknown)}= is not an option. They are {', '.join(sorted(allowed))}. {hint}".strip()
-        )
+        listed = ", ".join(sorted(allowed))
+        raise TypeError(f"{min(unknown)}= is not an option. They are {listed}. {hint}".strip())
 
 
 def check_names(argument: str, given: Any, names: Any) -> None:
@@ -128,7 +127,7 @@ def _completed(result: Result, derive: Bound, annotations: Named) -> Result:
 
 def _log_likelihood(pointwise: Bound, draws: Named) -> Named:
     parameters = {name: draws[name] for name in pointwise.program.position}
-    return log_likelihood_at(pointwise.program, (pointwise.data,), parameters)
+    return log_likelihood_at(pointwise.program, parameters, (pointwise.data,))
 
 
 def _check_moves(constrain: Program) -> None:

@@ -45,9 +45,8 @@ def sample_numpyro(
         numpyro.handlers.seed(model, 0)(*args, **(model_kwargs or {}))
 
     read = _read(bound, {} if init is None else init)
-    return sample_model(
-        read._replace(dims=read.dims | dict(dims or {}), coords=dict(coords or {})), key, **options
-    )
+    labelled = read._replace(dims=read.dims | dict(dims or {}), coords=dict(coords or {}))
+    return sample_model(labelled, key, **options)
 
 
 def _read(model: Callable[[], None], init: Mapping[str, Any]) -> Model:
@@ -76,13 +75,10 @@ def _read(model: Callable[[], None], init: Mapping[str, Any]) -> Model:
     jax.eval_shape(survey)
     check_names("init", init, found.init)
     observed = _observed(model, found)
-    return found._replace(
-        init=_started(model, found.init, init) if init else found.init,
-        observed=observed,
-        dims={
-            name: dims for name, dims in found.dims.items() if name in observed or name not in found.observed
-        },
-    )
+    left_out = found.observed.keys() - observed.keys()
+    dims = {name: axes for name, axes in found.dims.items() if name not in left_out}
+    start = _started(model, found.init, init) if init else found.init
+    return found._replace(init=start, observed=observed, dims=dims)
 
 
 def _sites(model: Callable[[], None], value_of: Callable[[Named], Any]) -> dict[str, Named]:
@@ -103,14 +99,9 @@ def _evaluate(model: Callable[[], None], position: Named) -> tuple[Any, Named]:
 
 def _derive(model: Callable[[], None], parameters: Named) -> tuple[Named, Named]:
     sites = _sites(model, lambda site: parameters.get(site["name"])).items()
-    return (
-        {
-            name: jnp.asarray(site["value"])
-            for name, site in sites
-            if site["type"] == "deterministic" and _is_array(site["value"])
-        },
-        {name: site["fn"].log_prob(site["value"]) for name, site in sites if _is_observation(site)},
-    )
+    derived = {name: site["value"] for name, site in sites if site["type"] == "deterministic"}
+    terms = {name: site["fn"].log_prob(site["value"]) for name, site in sites if _is_observation(site)}
+    return {name: jnp.asarray(value) for name, value in derived.items() if _is_array(value)}, terms
 
 
 def _observed(model: Callable[[], None], found: Model) -> Named:
@@ -127,8 +118,8 @@ def _observed(model: Callable[[], None], found: Model) -> Named:
 
     traced = Bound.of(values, found.init)
     fixed = [name for name, needs in traced.program.needs().items() if not needs.position]
-    traced = Bound.of(lambda position: {name: traced(position)[name] for name in fixed}, found.init)
-    return known | jax.tree.map(np.array, traced(found.init))
+    cut = Bound.of(lambda position: {name: traced(position)[name] for name in fixed}, found.init)
+    return known | jax.tree.map(np.array, cut(found.init))
 
 
 def _started(model: Callable[[], None], position: Named, init: Mapping[str, Any]) -> Named:
@@ -137,9 +128,7 @@ def _started(model: Callable[[], None], position: Named, init: Mapping[str, Any]
     @jax.jit
     def convert() -> tuple[Named, Named]:
         given = {name: jnp.asarray(value, position[name].dtype) for name, value in init.items()}
-        sites = _sites(
-            model, lambda site: given[site["name"]] if site["name"] in given else _placeholder(site)
-        )
+        sites = _sites(model, lambda site: given.get(site["name"], _placeholder(site)))
         free, inside = {}, {}
         for name, value in given.items():
             support = sites[name]["fn"].support

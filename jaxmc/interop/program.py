@@ -55,19 +55,14 @@ class Program:
 
     @functools.cached_property
     def _identity(self) -> tuple[Any, ...]:
-        return (
-            _types(self.position),
-            jax.tree.structure(self.shapes),
-            *_description(self._jaxpr),
-            *self._rules,
-        )
+        signature = _types(self.position), jax.tree.structure(self.shapes)
+        return *signature, *_description(self._jaxpr), *self._rules
 
     def _derivative(self) -> tuple[Any, ...]:
         """A custom derivative may hold data of its own, which show only once it is traced."""
         if getattr(self.shapes, "shape", None) == () and "custom_" in str(self._jaxpr):
-            data = [
-                jax.ShapeDtypeStruct(x.aval.shape, x.aval.dtype) for x in self._jaxpr.invars[: self._num_data]
-            ]
+            inputs = self._jaxpr.invars[: self._num_data]
+            data = [jax.ShapeDtypeStruct(var.aval.shape, var.aval.dtype) for var in inputs]
             both = jax.value_and_grad(lambda *given: self(*given), allow_int=True)
             with suppress(NotImplementedError, TypeError, ValueError):  # Then no kernel differentiates it.
                 return _description(jax.make_jaxpr(both)(self.position, data))

@@ -51,18 +51,13 @@ def sample_pymc(
             translated = _TRANSLATED[model][1]
             if init:
                 translated = translated._replace(init=_start(model, init))
-        names = {variable.name for variable in (*model.free_RVs, *model.deterministics)} | set(
-            translated.observed
+        names = {each.name for each in (*model.free_RVs, *model.deterministics)} | set(translated.observed)
+        labelled = translated._replace(
+            dims={name: list(dims) for name, dims in model.named_vars_to_dims.items() if name in names},
+            coords={dim: labels for dim, labels in model.coords.items() if labels is not None},
+            observed={name: value.copy() for name, value in translated.observed.items()},
         )
-        return sample_model(
-            translated._replace(
-                dims={name: list(dims) for name, dims in model.named_vars_to_dims.items() if name in names},
-                coords={dim: labels for dim, labels in model.coords.items() if labels is not None},
-                observed={name: value.copy() for name, value in translated.observed.items()},
-            ),
-            key,
-            **options,
-        )
+        return sample_model(labelled, key, **options)
 
 
 @contextmanager
@@ -128,23 +123,14 @@ def _translate(model: Any) -> Model:
 
     free, observed = model.free_RVs, model.observed_RVs
     names, init = [rv.name for rv in free], _start(model, {})
-    on_real_line = _in_jax(
-        model, [model.rvs_to_values[rv] for rv in free], [model.logp(), *model.replace_rvs_by_values(free)]
-    )
+    unconstrained = [model.rvs_to_values[rv] for rv in free]
+    on_real_line = _in_jax(model, unconstrained, [model.logp(), *model.replace_rvs_by_values(free)])
     given = {rv: rv.type(name=rv.name) for rv in free}
     data = {rv: model.rvs_to_values[rv].copy() for rv in observed}
     terms = conditional_logp(given | data)
-    on_own_scale = _in_jax(
-        model,
-        list(given.values()),
-        [
-            *clone_replace(list(model.deterministics), given | data),
-            *(terms[value] for value in data.values()),
-        ],
-    )
-    deterministics, observations = (
-        [each.name for each in group] for group in (model.deterministics, observed)
-    )
+    derived = clone_replace(list(model.deterministics), given | data)
+    on_own_scale = _in_jax(model, list(given.values()), [*derived, *map(terms.__getitem__, data.values())])
+    deterministics, observations = [each.name for each in model.deterministics], [rv.name for rv in observed]
 
     def evaluate(position: Named) -> tuple[Any, Named]:
         log_density, *values = on_real_line(*(position[name] for name in names))
@@ -193,9 +179,8 @@ def _in_jax(model: Any, inputs: list[Any], outputs: list[Any]) -> Callable[..., 
     frozen = clone_replace(outputs, constants)
     graph = FunctionGraph(inputs, frozen, clone=True)
     # As in PyMC's own sampler, an impossible parameter gives -inf. Its JAX route drops these checks.
-    in2out(
-        local_check_parameter_to_ninf_switch if model.check_bounds else local_remove_check_parameter
-    ).rewrite(graph)
+    rule = local_check_parameter_to_ninf_switch if model.check_bounds else local_remove_check_parameter
+    in2out(rule).rewrite(graph)
     get_mode("JAX").excluding("fusion").optimizer.rewrite(graph)
     try:
         with warnings.catch_warnings():

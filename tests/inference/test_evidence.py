@@ -38,12 +38,10 @@ def test_the_evidence_of_a_regression(size):
 def test_the_error_of_the_evidence_is_calibrated():
     posterior = jaxmc.Posterior(lambda p: 0.0, lambda p: 60 * jnp.log(p) + 5 * jnp.log1p(-p))
     options = {"constraints": jaxmc.interval(0, 1), "num_particles": 1024}
-    runs = [
-        jaxmc.evidence(posterior, jax.random.uniform, key=jax.random.key(k), **options) for k in range(30)
-    ]
-    scores = np.array(
-        [(run.log_evidence.value - special.betaln(61, 6)) / run.log_evidence.standard_error for run in runs]
-    )
+    keys = map(jax.random.key, range(30))
+    runs = [jaxmc.evidence(posterior, jax.random.uniform, key=key, **options) for key in keys]
+    values, errors = np.array([run.log_evidence for run in runs]).T
+    scores = (values - special.betaln(61, 6)) / errors
     assert abs(scores.mean()) < SIGMAS / 30**0.5 and 1e-4 < stats.chi2.sf((scores**2).sum(), 30) < 1 - 1e-4
 
 
@@ -58,11 +56,20 @@ def test_the_evidence_from_a_tempering_run():
 
 def test_an_update_gives_the_new_posterior_and_the_predictive_evidence():
     x, y = regression(3)
-    draws = sample(REGRESSION, np.zeros(3), args=(x[:10], y[:10]), target_ess=4000).draws
+    covariance = np.linalg.inv(np.eye(3) + x[:10].T @ x[:10])
+    mean = covariance @ x[:10].T @ y[:10]
+    draws = np.random.default_rng(0).multivariate_normal(mean, covariance, (16, 256)).astype(np.float32)
     found = jaxmc.update(REGRESSION, draws, key=KEY, args=(x[:10], y[:10]), new_args=(x, y))
     assert_follows(found.draws, exact(x, y)[1])
     value, error = found.log_evidence
     assert abs(value - exact(x, y)[0] + exact(x[:10], y[:10])[0]) < SIGMAS * error
+
+
+def test_a_run_that_cannot_be_trusted_warns_at_the_callers_line(monkeypatch):
+    monkeypatch.setattr("jaxmc.inference.smc.MOST_UNEVEN", 0)
+    with pytest.warns(jaxmc.SamplingWarning, match="did not mix") as caught:
+        jaxmc.evidence(REGRESSION, lambda key: jax.random.normal(key, (1,)), key=KEY, args=regression(1))
+    assert caught[0].filename == __file__
 
 
 def test_a_hopeless_start_is_refused():
@@ -96,14 +103,12 @@ def test_one_curved_peak_is_one_peak_on_the_users_scale():
         x, y = position["banana"]
         return normal(x - 1) + normal(3 * (y - x**2)) + 2 * jnp.log(position["rate"]) - position["rate"]
 
-    modes = jaxmc.find_modes(
-        log_density, {"banana": np.zeros(2), "rate": 1}, key=KEY, constraints={"rate": jaxmc.positive}
-    )
-    np.testing.assert_allclose(
-        np.append(modes.positions["banana"], modes.positions["rate"]), [1, 1, 2], atol=0.02
-    )
+    init, constraints = {"banana": np.zeros(2), "rate": 1}, {"rate": jaxmc.positive}
+    modes = jaxmc.find_modes(log_density, init, key=KEY, constraints=constraints, num_particles=1024)
+    found = np.append(modes.positions["banana"], modes.positions["rate"])
+    np.testing.assert_allclose(found, [1, 1, 2], atol=0.02)
     with pytest.raises(ValueError, match="improper"):
-        jaxmc.find_modes(lambda x: normal(x[0]), np.zeros(2), key=KEY)
+        jaxmc.find_modes(lambda x: normal(x[0]), np.zeros(2), key=KEY, num_starts=64)
 
 
 def test_annealing_finds_the_highest_of_many_peaks():
