@@ -7,14 +7,8 @@ import matplotlib.pyplot as plt
 import numpy as np
 from matplotlib.axes import Axes
 
-COLOURS = BLUE, ORANGE, GREEN, RED, PINK, SKY = (
-    "#0072b2",
-    "#e69f00",
-    "#009e73",
-    "#d53e00",
-    "#cc79a7",
-    "#56b4e9",
-)
+BLUE, ORANGE, GREEN, RED, PINK, SKY = "#0072b2", "#e69f00", "#009e73", "#d53e00", "#cc79a7", "#56b4e9"
+COLOURS = BLUE, ORANGE, GREEN, RED, PINK, SKY
 """After Okabe and Ito's palette, which colour-blind readers can tell apart."""
 
 INK, GREY = "#222222", "#8a8a8a"

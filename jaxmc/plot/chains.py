@@ -17,6 +17,9 @@ BANDS = ((0.0, 1.0), (0.05, 0.95), (0.25, 0.75))
 MAX_WINDOWS = 200
 """A band pools neighbouring draws into at most this many windows. More would look like fur."""
 
+MAX_STROKES = 2000
+"""A longer line keeps only its extremes in this many windows: a few for each pixel, so it looks the same."""
+
 RANK_BINS, DRAWS_PER_BIN = 20, 10
 """The usual number of bins, and the draws that each needs to be more than noise."""
 
@@ -56,11 +59,8 @@ def rank(draws: Any, *, names: Choice = None, max_quantities: int = MAX_QUANTITI
     for panel, values in zip(axes, chosen.values(), strict=True):
         _curves(panel, corners, _rank_shares(values, num_bins).repeat(2, axis=1))
         panel.axhline(1, color=canvas.INK, linewidth=0.8, linestyle="--")
-        panel.set(
-            xlabel="rank among all chains (%)",
-            ylabel="count / expected",
-            ylim=(0, max(2, panel.get_ylim()[1])),
-        )
+        panel.set(xlabel="rank among all chains (%)", ylabel="count / expected")
+        panel.set_ylim(0, max(2, panel.get_ylim()[1]))
     return ax
 
 
@@ -95,18 +95,21 @@ def _rank_shares(values: np.ndarray, num_bins: int) -> np.ndarray:
     # Ties fall at random. A shared rank would make a discrete quantity lumpy however well it mixes.
     shuffled = np.random.default_rng(0).permutation(values.size)
     chains = shuffled[np.argsort(values.ravel()[shuffled])] // values.shape[1]
-    counts = np.stack(
-        [np.bincount(part, minlength=len(values)) for part in np.array_split(chains, num_bins)], 1
-    )
+    parts = np.array_split(chains, num_bins)
+    counts = np.stack([np.bincount(part, minlength=len(values)) for part in parts], 1)
     return counts / counts.mean(0)
 
 
 def _curves(ax: Axes, x: np.ndarray, curves: np.ndarray, linewidth: float = 1.2) -> None:
     """A line for each chain while colours last. Beyond that, bands, the first chain and the oddest."""
-    style: dict[str, Any] = {"linewidth": linewidth, "marker": "o" if len(x) == 1 else None}
+
+    def line(curve: np.ndarray, colour: str, alpha: float, label: str) -> None:
+        kept, marker = _outline(curve), "o" if len(x) == 1 else None
+        ax.plot(x[kept], curve[kept], color=colour, alpha=alpha, label=label, lw=linewidth, marker=marker)
+
     if len(curves) <= len(canvas.COLOURS):
         for chain, curve in enumerate(curves):
-            ax.plot(x, curve, color=canvas.COLOURS[chain], alpha=0.8, label=f"{chain or 'chain 0'}", **style)
+            line(curve, canvas.COLOURS[chain], 0.8, f"{chain or 'chain 0'}")
     else:
         windows = np.array_split(np.arange(len(x)), min(len(x), MAX_WINDOWS))
         middles = [x[0], *(x[window].mean() for window in windows[1:-1]), x[-1]][: len(windows)]
@@ -115,8 +118,16 @@ def _curves(ax: Axes, x: np.ndarray, curves: np.ndarray, linewidth: float = 1.2)
             band = ax.fill_between(middles, low, high, color=canvas.BLUE, alpha=0.2, linewidth=0)
         band.set_label(f"{len(curves):,} chains")
         oddest = 1 + np.square(curves[1:] - curves.mean(0)).sum(1).argmax()
-        ax.plot(x, curves[0], color=canvas.INK, alpha=0.7, label="chain 0", **style)
-        ax.plot(x, curves[oddest], color=canvas.RED, alpha=0.8, label=f"oddest other: {oddest}", **style)
+        line(curves[0], canvas.INK, 0.7, "chain 0")
+        line(curves[oddest], canvas.RED, 0.8, f"oddest other: {oddest}")
     ax.margins(x=0)
     ax.xaxis.set_major_locator(MaxNLocator(5, integer=True, steps=[1, 2, 5, 10]))
     canvas.legend(ax)
+
+
+def _outline(curve: np.ndarray) -> np.ndarray:
+    """The indices of its ends, and of the lowest and highest points in each window."""
+    width = -(-len(curve) // MAX_STROKES)
+    windows = np.pad(curve, (0, -len(curve) % width), "edge").reshape(-1, width)
+    firsts = width * np.arange(len(windows))
+    return np.unique([0, len(curve) - 1, *(firsts + windows.argmin(1)), *(firsts + windows.argmax(1))])

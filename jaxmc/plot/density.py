@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from matplotlib.axes import Axes
 
+from jaxmc.core.arguments import precision_of, tree_size
 from jaxmc.core.module import PyTree
 from jaxmc.core.target import Target
-from jaxmc.core.tracing import _NEEDS_A_VALUE
 from jaxmc.inference.result import Result
 from jaxmc.plot.bins import Span
 
@@ -55,13 +55,9 @@ class Density:
     """A user's log density, or a kernel's, as a function of the scalars in one position of `draws`."""
 
     def __init__(self, log_density: Any, args: tuple[Any, ...], draws: PyTree) -> None:
-        self.knows_support = isinstance(log_density, Target)
-        if self.knows_support:
-            self._target = Target(
-                log_density.log_density, args=args or log_density.args, constraints=log_density.constraints
-            )
-        else:
-            self._target = Target(log_density, args=args)
+        self._knows_support = isinstance(log_density, Target)
+        given = log_density if self._knows_support else Target(log_density)
+        self._target = Target(given.log_density, args=args or given.args, constraints=given.constraints)
         self._like = jax.tree.map(lambda leaf: np.zeros(leaf.shape[2:], leaf.dtype), draws)
         leaves = jax.tree.leaves(self._like)
         self._whole = [leaf.dtype.kind in "biu" for leaf in leaves for _ in range(leaf.size)]
@@ -70,7 +66,6 @@ class Density:
                 f"A log density can be drawn for one or two quantities, but the draws have "
                 f"{len(self._whole):,}. Leave it out, or give histogram a dictionary of marginal ones."
             )
-        self._x64 = jax.enable_x64.value or any(leaf.dtype.itemsize == 8 for leaf in leaves)
         self._compiled: Callable[..., Any] = jax.jit(
             lambda target, rows: jax.lax.map(lambda row: _supported(target, row), rows, batch_size=BATCH)
         )
@@ -89,7 +84,7 @@ class Density:
     def widened(self, limits: list[Span]) -> list[Span]:
         """Limits that do not cut through the density, so that a view shows what the chains have missed."""
         # A bare function may be meaningless beyond constraints that only its kernel knows.
-        for _ in range(MAX_GROWTHS if self.knows_support and not any(self._whole) else 0):
+        for _ in range(MAX_GROWTHS if self._knows_support and not any(self._whole) else 0):
             mass = self.on(limits).mass
             rims = [[mass.take(end, axis).max() for end in (0, -1)] for axis in range(mass.ndim)]
             if not (cut := np.array(rims) > FAINT * mass.max()).any():
@@ -100,18 +95,16 @@ class Density:
     def _evaluate(self, rows: np.ndarray) -> np.ndarray:
         leaves, structure = jax.tree.flatten(self._like)
         parts = np.split(rows, np.cumsum([leaf.size for leaf in leaves])[:-1], axis=1)
-        parts = [
-            x.reshape(len(x), *leaf.shape).astype(leaf.dtype) for x, leaf in zip(parts, leaves, strict=True)
-        ]
+        pairs = zip(parts, leaves, strict=True)
+        parts = [part.reshape(len(rows), *leaf.shape).astype(leaf.dtype) for part, leaf in pairs]
         try:
-            with jax.enable_x64(self._x64):
+            with precision_of(self._like):
                 return np.asarray(self._compiled(self._target, jax.tree.unflatten(structure, parts)), float)
-        except _NEEDS_A_VALUE:  # As for the densities of scipy.stats.
+        except (jax.errors.JAXTypeError, jax.errors.JAXIndexError):  # It cannot be traced, as in scipy.stats.
             function, args = self._target.log_density, self._target.args
             with np.errstate(all="ignore"):
-                values = [
-                    function(jax.tree.unflatten(structure, row), *args) for row in zip(*parts, strict=True)
-                ]
+                positions = (jax.tree.unflatten(structure, row) for row in zip(*parts, strict=True))
+                values = [function(position, *args) for position in positions]
         if np.size(values) != len(rows):
             raise ValueError(f"log_density must return a scalar, but returned shape {np.shape(values[0])}.")
         return np.asarray(values, float)
@@ -122,21 +115,15 @@ def own_target(source: Any) -> Target | None:
     if not isinstance(source, Result) or not source.has_target:
         return None
     state = source.state
-    size = _size(state.position) // len(state.log_density)
-    real = jax.tree.all(source.kernel.real_leaves(state.position)) and _size(state.free) == _size(
-        state.position
-    )
-    return source.kernel if real and size in POINTS else None
-
-
-def _size(tree: PyTree) -> int:
-    return sum(map(np.size, jax.tree.leaves(tree)))
+    total = tree_size(state.position)
+    real = jax.tree.all(source.kernel.real_leaves(state.position)) and tree_size(state.free) == total
+    return source.kernel if real and total // len(state.log_density) in POINTS else None
 
 
 def _supported(target: Target, position: PyTree) -> jax.Array:
     """The log density on the user's scale, with no Jacobian, and -inf outside the constraints."""
     free = target.unconstrain(position)
-    if _size(free) < _size(position):
+    if tree_size(free) < tree_size(position):
         raise ValueError("A constraint ties these quantities together, so they have no density to draw.")
     inside = jnp.array([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(free)]).all()
     return jnp.where(inside, target.replace(constraints=None).free_log_density(position), -jnp.inf)

@@ -14,7 +14,7 @@ from jaxmc.plot import canvas
 from jaxmc.plot.finite import check_chain
 
 MAX_STATES, MAX_POINTS = 1024, 100
-"""From the worst start each point is a product of dense matrices. These limits cost 10 to 20 seconds."""
+"""From the worst start each point is a product of dense matrices, whose cost is cubic."""
 
 LEAST_STEPS, MIXING_TIMES = 10, 3
 """By default the curve runs for three mixing times, by when it is nearly flat, and for at least ten steps."""
@@ -90,16 +90,16 @@ def _bounds(chain: MarkovChain, steps: np.ndarray) -> dict[str, np.ndarray]:
 
 
 def _estimated(bound: MixingBound, eps: float, num_steps: int | None, ax: Any) -> Axes:
-    (value, error), time, pairs = bound.distance, bound.burn_in(eps), len(bound.meeting_times)
+    value, error = bound.distance
+    time, pairs = bound.burn_in(eps), len(bound.meeting_times)
     ax, steps = canvas.single(ax, SIZE), np.arange(len(value))
     if bound.num_unmet:
         ax.axhline(1, color=canvas.RED, label=f"no bound: {bound.num_unmet:,} of {pairs:,} pairs never met")
     else:
         low, high = np.clip([value - CAUTION * error, value + CAUTION * error], 0, 1)
         ax.plot(steps, value, color=canvas.BLUE, label=f"upper bound, from {pairs:,} pairs")
-        ax.fill_between(
-            steps, low, high, color=canvas.BLUE, alpha=0.25, lw=0, label=f"{CAUTION:g} standard errors"
-        )
+        label = f"{CAUTION:g} standard errors"
+        ax.fill_between(steps, low, high, color=canvas.BLUE, alpha=0.25, lw=0, label=label)
         _mark(ax, time, f"mixing time to {eps:g}: at most {_count(time)}")
     ax.set_xlim(0, num_steps or max(min(MIXING_TIMES * time, steps[-1]), LEAST_STEPS))
     return ax

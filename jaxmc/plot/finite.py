@@ -1,9 +1,13 @@
-"""The check that every plot of a finite chain begins with."""
+"""What the plots of a finite chain share: a first check, its transitions, and how a chance is written."""
 
 from typing import Any
 
+import numpy as np
+
 from jaxmc.core.arguments import is_traced
+from jaxmc.finite.balance import listed_rows
 from jaxmc.finite.chain import MarkovChain
+from jaxmc.finite.sparse import Sparse
 
 
 def check_chain(chain: Any, most: float, remedy: str) -> None:
@@ -19,3 +23,14 @@ def check_chain(chain: Any, most: float, remedy: str) -> None:
         raise ValueError(
             f"This plot takes up to {most:,} states, but the chain has {chain.num_states:,}. {remedy}"
         )
+
+
+def dense_matrix(chain: MarkovChain) -> np.ndarray:
+    """For a chain that `check_chain` has found small enough."""
+    rows = listed_rows(chain)
+    return rows.entries.toarray() if isinstance(rows, Sparse) else rows
+
+
+def chance_label(chance: float) -> str:
+    """Two digits, or as many as tell a chance just below 1 from certainty."""
+    return next((text for digits in range(2, 7) if (text := f"{chance:.{digits}g}") != "1"), "1")

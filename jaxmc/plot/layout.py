@@ -2,6 +2,7 @@
 
 import numpy as np
 import scipy
+from scipy.spatial.distance import pdist, squareform
 
 RING = 6
 """Up to this many states go round a circle, where no arrow passes through a third state."""
@@ -25,19 +26,12 @@ def layout(linked: np.ndarray) -> np.ndarray:
     centring = np.eye(size) - 1 / size
     values, vectors = np.linalg.eigh(-centring @ hops**2 @ centring / 2)
     # Classical scaling gives twins one point, from which they could never part.
-    points = vectors[:, :-3:-1] * abs(values[:-3:-1]) ** 0.5 + np.random.default_rng(0).normal(
-        0, 0.1, (size, 2)
-    )
-    weights = scipy.spatial.distance.squareform(scipy.spatial.distance.squareform(hops) ** -2.0)
+    jitter = np.random.default_rng(0).normal(0, 0.1, (size, 2))
+    points = vectors[:, :-3:-1] * abs(values[:-3:-1]) ** 0.5 + jitter
+    weights = squareform(squareform(hops) ** -2.0)
     inverse = np.linalg.pinv(_laplacian(weights))
     for _ in range(SWEEPS):
-        points = (
-            inverse
-            @ _laplacian(
-                weights * hops * scipy.spatial.distance.squareform(1 / scipy.spatial.distance.pdist(points))
-            )
-            @ points
-        )
+        points = inverse @ (_laplacian(weights * hops * squareform(1 / pdist(points))) @ points)
     # A straight row would leave its states tiny, so it is wound round most of a circle.
     if np.ptp(points[:, 1]) < 0.1 * np.ptp(points[:, 0]):
         along = (points[:, 0] - points[:, 0].min()) / np.ptp(points[:, 0])
@@ -45,11 +39,8 @@ def layout(linked: np.ndarray) -> np.ndarray:
         angles, radius = np.pi * (1.35 - 1.7 * along), np.ptp(points[:, 0]) / (1.7 * np.pi) + points[:, 1]
         return radius[:, None] * np.stack([np.cos(angles), np.sin(angles)], 1)
     for _ in range(SWEEPS):  # States with the same neighbours would otherwise overlap.
-        gaps = scipy.spatial.distance.pdist(points)
-        points = (
-            points
-            + _laplacian(scipy.spatial.distance.squareform(np.maximum(ROOM / gaps - 1, 0))) @ points / 4
-        )
+        overlaps = np.maximum(ROOM / pdist(points) - 1, 0)
+        points = points + _laplacian(squareform(overlaps)) @ points / 4
     return points
 
 

@@ -39,9 +39,8 @@ def histogram(
     chosen = quantities.choose(names, max_quantities)
     spans = [None] * len(chosen) if limits is None else bins.checked(limits, len(chosen))
     edges = {name: bins.edges(chosen[name], span) for name, span in zip(chosen, spans, strict=True)}
-    curves = _densities(
-        quantities, own_target(draws) if log_density is None else log_density, args, edges, limits is None
-    )
+    log_density = own_target(draws) if log_density is None else log_density
+    curves = _densities(quantities, log_density, args, edges, widen=limits is None)
     ax, axes = canvas.panels(ax, list(chosen))
     for panel, (name, values) in zip(axes, chosen.items(), strict=True):
         mass = _bars(panel, values, edges[name], canvas.BLUE, f"{values.size:,} draws")

@@ -12,8 +12,8 @@ import numpy as np
 from jaxmc.core import arguments
 from jaxmc.core.module import PyTree
 from jaxmc.core.run import Trace
-from jaxmc.diagnostics.estimators import _each_array
 from jaxmc.diagnostics.names import Names
+from jaxmc.inference.coordinates import named_leaves
 from jaxmc.inference.result import Result
 
 Choice: TypeAlias = str | Iterable[str] | None
@@ -32,9 +32,9 @@ class Quantities:
                 "draws must be a Result, a Trace, or a pytree of arrays shaped (chain, draw, ...), "
                 f"but is of type {type(source).__name__} and holds something else."
             )
-        self.draws: PyTree = _each_array(np.asarray, draws)
+        self.draws: PyTree = arguments.host_draws(draws)
         self.names, self._leaves = Names(self.draws), jax.tree.leaves(self.draws)
-        if not any(leaf.size for leaf in self._leaves):
+        if not arguments.tree_size(self.draws):
             raise ValueError("draws holds no numbers, so there is nothing to plot.")
         if len(shapes := {leaf.shape[:2] for leaf in self._leaves}) > 1:
             raise ValueError(f"All draws must share (chain, draw) axes, but they have {sorted(shapes)}.")
@@ -66,11 +66,10 @@ class Quantities:
 
     def _find(self, name: str) -> np.ndarray:
         # Names are matched leaf by leaf, since listing a million of them takes seconds.
-        bare = Names(jax.tree.map(lambda _: np.empty((0, 0)), self.draws))
-        stems, (stem, _, index) = [bare[leaf] for leaf in range(len(bare))], name.rpartition("[")
-        found = [
-            self._numbers(leaf).ravel() for leaf, own in enumerate(stems) if f"{own}.".startswith(f"{name}.")
-        ]
+        stems = [stem for stem, _ in named_leaves(self.draws)]
+        stem, _, index = name.rpartition("[")
+        whole = [leaf for leaf, own in enumerate(stems) if f"{own}.".startswith(f"{name}.")]
+        found = [self._numbers(leaf).ravel() for leaf in whole]
         if not found and stem in stems and re.fullmatch(r"[-\d:, ]+]", index):
             numbers = self._numbers(stems.index(stem))
             try:
@@ -99,6 +98,6 @@ class Quantities:
 
 
 def _subscript(text: str) -> int | slice:
-    return (
-        slice(*(int(end) if end.strip() else None for end in text.split(":"))) if ":" in text else int(text)
-    )
+    if ":" not in text:
+        return int(text)
+    return slice(*(int(end) if end.strip() else None for end in text.split(":")))

@@ -16,8 +16,11 @@ TRAIL = 12
 MAX_DOTS = 1500
 """Of earlier draws. More would hide the density."""
 
-BINS, HEADROOM = 36, 1.5
-"""The most bins, and how far above the peak of the density a bar can be seen."""
+BINS = 36
+"""The most bins: each is ten pixels wide."""
+
+HEADROOM = 4
+"""Bars are seen whole up to this many times the density's peak. Beyond that, the curve would be flat."""
 
 
 class Scene:
@@ -45,13 +48,14 @@ class Scene:
         self._edges, self._bars = [], []
         for axis, (name, side) in enumerate(zip(columns, (top, right), strict=True)):
             along, across = ("x", "y") if axis == 0 else ("y", "x")
-            edges, (points, density) = bins.edges(self._columns[axis], most=BINS), grid.marginal(axis)
+            edges = bins.edges(self._columns[axis], most=BINS)
+            points, density = grid.marginal(axis)
+            tallest = np.clip(bins.heights(self._columns[axis], edges).max() / density.max(), 1, HEADROOM)
             orientation = "vertical" if axis == 0 else "horizontal"
-            bars = side.stairs(
-                0 * edges[1:], edges, orientation=orientation, fill=True, color=canvas.BLUE, alpha=0.5
-            )
+            style = {"orientation": orientation, "fill": True, "color": canvas.BLUE, "alpha": 0.5}
+            bars = side.stairs(0 * edges[1:], edges, **style)
             side.plot(*(points, density)[:: 1 if axis == 0 else -1], color=canvas.INK, linewidth=1)
-            side.set(**{f"{along}lim": spans[axis], f"{across}lim": (0, HEADROOM * density.max())})
+            side.set(**{f"{along}lim": spans[axis], f"{across}lim": (0, 1.1 * tallest * density.max())})
             side.set_axis_off()
             getattr(main, f"set_{along}label")(canvas.shortened(name), **canvas.LITERAL)
             self._edges.append(edges)
@@ -104,6 +108,5 @@ class Scene:
         # Bars are shares of the whole run, so they grow up to the density.
         for bars, values, edges in zip(self._bars, self._columns, self._edges, strict=True):
             bars.set_data(bins.heights(values[:, :step], edges) * step / values.shape[1])
-        self._caption.set_text(
-            f"step {step:,}, {accepted.mean():.0%} accepted, {step * len(self._points):,} draws"
-        )
+        num_draws = step * len(self._points)
+        self._caption.set_text(f"step {step:,}, {accepted.mean():.0%} accepted, {num_draws:,} draws")

@@ -32,12 +32,10 @@ def eigenvalues(chain: MarkovChain, *, k: int | None = None, ax: Any = None) -> 
     for state in shown:
         disc = Circle((centres[state], 0), radii[state], facecolor=fill, edgecolor=(canvas.BLUE, 0.6), lw=0.7)
         ax.add_patch(disc)
-    disc.set_label(
-        "Gershgorin discs" + f" ({len(shown)} of {len(distinct):,})" * (len(shown) < len(distinct))
-    )
+    disc.set_label(_counted("Gershgorin discs", len(shown), len(distinct)))
     ax.add_patch(Circle((0, 0), 1, fill=False, color=canvas.INK, label="unit circle"))
     ax.add_patch(Circle((0, 0), 1 - gap, fill=False, color=canvas.RED, ls="--", label=f"|λ₂|: gap {gap:.3g}"))
-    label = "eigenvalues" + f" ({len(values)} of {chain.num_states:,})" * (len(values) < chain.num_states)
+    label = _counted("eigenvalues", len(values), chain.num_states)
     area = np.clip(1500 / len(values), 4, 36)
     ax.scatter(values.real, values.imag, area, canvas.INK, linewidths=0, zorder=3, label=label)
     ticks = np.linspace(-1, 1, 5)
@@ -45,3 +43,7 @@ def eigenvalues(chain: MarkovChain, *, k: int | None = None, ax: Any = None) -> 
     ax.set(xlabel="real part", ylabel="imaginary part")
     canvas.legend(ax, ncols=2)
     return ax
+
+
+def _counted(label: str, shown: int, total: int) -> str:
+    return f"{label} ({shown} of {total:,})" if shown < total else label

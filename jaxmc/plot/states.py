@@ -13,7 +13,7 @@ from matplotlib.path import Path
 
 from jaxmc.finite.chain import MarkovChain
 from jaxmc.plot import canvas
-from jaxmc.plot.finite import check_chain
+from jaxmc.plot.finite import chance_label, check_chain, dense_matrix
 from jaxmc.plot.layout import layout
 
 MAX_STATES, MAX_ARROWS = 200, 800
@@ -35,7 +35,7 @@ def graph(chain: MarkovChain, *, positions: Any = None, ax: Any = None) -> Axes:
         positions: An (x, y) for each state, as an array or a dictionary by label. By default a layout.
     """
     check_chain(chain, MAX_STATES, "Use plot.matrix or plot.eigenvalues.")
-    matrix = chain._dense("plot.graph")
+    matrix = dense_matrix(chain)
     possible = np.argwhere(matrix > 0)
     arrows = possible[np.argsort(-matrix[*possible.T], kind="stable")[:MAX_ARROWS]]
     linked = np.zeros(matrix.shape, bool)
@@ -44,9 +44,8 @@ def graph(chain: MarkovChain, *, positions: Any = None, ax: Any = None) -> Axes:
     points = (layout(linked) if positions is None else _given(chain, positions)) @ np.array([1, 1j])
     extent = max(np.ptp(points.real), np.ptp(points.imag)) or 1.0
     gaps = abs(points[:, None] - points) + np.diag(np.full(len(points), extent))
-    radius = min(
-        (0.22 if len(arrows) <= MAX_NUMBERED else 0.3) * np.quantile(gaps.min(1), 0.25), 0.13 * extent
-    )
+    numbered = len(arrows) <= MAX_NUMBERED
+    radius = min((0.22 if numbered else 0.3) * np.quantile(gaps.min(1), 0.25), 0.13 * extent)
 
     ax = canvas.single(ax, (6.0, 5.6))
     low, high = complex(points.real.min(), points.imag.min()), complex(points.real.max(), points.imag.max())
@@ -64,9 +63,7 @@ def graph(chain: MarkovChain, *, positions: Any = None, ax: Any = None) -> Axes:
         else:
             curve = _arc(points[source], points[target], radius, BEND * linked[target, source])
             along = 0.42  # Short of the middle, where the diagonals of a ring cross.
-        _arrow(
-            ax, curve, matrix[source, target], radius * scale, along if len(arrows) <= MAX_NUMBERED else None
-        )
+        _arrow(ax, curve, matrix[source, target], radius * scale, along if numbered else None)
     if len(arrows) < len(possible):
         ax.set_title(f"The likeliest {len(arrows):,} of {len(possible):,} transitions", fontsize="medium")
     return ax
@@ -78,11 +75,8 @@ def _given(chain: MarkovChain, positions: Any) -> np.ndarray:
             raise ValueError(f"positions has no point for the state {missing[0]!r}.")
         positions = [positions[state] for state in chain.states]
     points = np.asarray(positions, float)
-    if (
-        points.shape != (chain.num_states, 2)
-        or not np.isfinite(points).all()
-        or not scipy.spatial.distance.pdist(points).all()
-    ):
+    is_sound = points.shape == (chain.num_states, 2) and np.isfinite(points).all()
+    if not is_sound or not scipy.spatial.distance.pdist(points).all():
         raise ValueError(
             f"positions must give a distinct, finite (x, y) to each of {chain.num_states} states, "
             f"and has shape {points.shape}."
@@ -121,9 +115,8 @@ def _loop(points: np.ndarray, state: int, linked: np.ndarray, radius: float) -> 
     angles = np.sort(np.angle(points[others] - points[state])) if others.any() else np.array([-np.pi / 2])
     gaps = np.diff(angles, append=angles[0] + 2 * np.pi)
     middle = (angles + gaps / 2)[gaps.argmax()]
-    return points[state] + radius * np.array([1, 2.8, 2.8, 1]) * np.exp(
-        1j * (middle + np.array([0.4, 0.55, -0.55, -0.4]))
-    )
+    reaches, turns = np.array([1, 2.8, 2.8, 1]), np.array([0.4, 0.55, -0.55, -0.4])
+    return points[state] + radius * reaches * np.exp(1j * (middle + turns))
 
 
 def _arrow(ax: Axes, curve: np.ndarray, chance: float, size: float, along: float | None) -> None:
@@ -144,8 +137,3 @@ def _arrow(ax: Axes, curve: np.ndarray, chance: float, size: float, along: float
         box = {"boxstyle": "round,pad=0.12", "facecolor": "white", "linewidth": 0}
         font = 6 + 3.5 * weight
         ax.text(place.real, place.imag, chance_label(chance), ha="center", va="center", size=font, bbox=box)
-
-
-def chance_label(chance: float) -> str:
-    """Two digits, or as many as tell a chance just below 1 from certainty."""
-    return next((text for digits in range(2, 7) if (text := f"{chance:.{digits}g}") != "1"), "1")

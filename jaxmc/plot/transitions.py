@@ -10,8 +10,7 @@ from matplotlib.colors import ListedColormap, LogNorm, Normalize
 
 from jaxmc.finite.chain import MarkovChain
 from jaxmc.plot import canvas
-from jaxmc.plot.finite import check_chain
-from jaxmc.plot.states import chance_label
+from jaxmc.plot.finite import chance_label, check_chain, dense_matrix
 
 MAX_STATES = 5000
 """Its dense matrix takes 200 MB."""
@@ -30,16 +29,15 @@ def matrix(chain: MarkovChain, *, log: bool = False, ax: Any = None) -> Axes:
     """
     check_chain(chain, MAX_STATES, "Use plot.eigenvalues(chain, k=10).")
     size, block = chain.num_states, math.ceil(chain.num_states / MAX_CELLS)
-    cells, firsts = chain._dense("plot.matrix", 2), np.arange(0, size, block)
+    cells, firsts = dense_matrix(chain), np.arange(0, size, block)
     cells = np.ma.masked_equal(np.maximum.reduceat(np.maximum.reduceat(cells, firsts, 1), firsts, 0), 0)
     norm = LogNorm(min(cells.min(), cells.max() / 10), cells.max()) if log else Normalize(0, cells.max())
     # Without its palest shades, so that a rare move does not look impossible.
     colours = ListedColormap(matplotlib.colormaps["Blues"](np.linspace(0.15, 1, 256)))
 
     ax, far = canvas.single(ax), len(cells) * block - 0.5
-    image = ax.imshow(
-        cells, colours, norm, interpolation="nearest", origin="upper", extent=(-0.5, far, far, -0.5)
-    )
+    extent = -0.5, far, far, -0.5
+    image = ax.imshow(cells, colours, norm, interpolation="nearest", origin="upper", extent=extent)
     label = "chance" if block == 1 else f"largest chance in a block of {block} by {block}"
     ax.figure.colorbar(image, ax=ax, shrink=0.8, label=label)
     ax.set(xlabel="to", ylabel="from", xlim=(-0.5, size - 0.5), ylim=(size - 0.5, -0.5))

@@ -40,14 +40,15 @@ class Steps(NamedTuple):
 def watch(kernel: Kernel, positions: PyTree, key: jax.Array, num_steps: int) -> Steps:
     """Take `num_steps` steps from one position, or from several with a leading chain axis."""
     arguments.key_words(key)
-    kernel, states, (_, draw, *_) = start(kernel, _with_chains(positions), None)
-    if (size := sum(leaf.size for leaf in jax.tree.leaves(draw))) != 2:
+    kernel, states, trial = start(kernel, _with_chains(positions), None)
+    if (size := arguments.tree_size(trial.draw)) != 2:
         raise ValueError(
             f"An animation needs positions of two numbers, but each of the {len(states.log_density):,} "
             f"along the leading axis has {size:,}."
         )
-    check_draws_fit(draw, len(states.log_density), num_steps)
-    states, seen, (own_key, other_key) = jax.device_get(states), [], jax.random.split(key)
+    check_draws_fit(trial.draw, len(states.log_density), num_steps)
+    states, seen = jax.device_get(states), []
+    own_key, other_key = jax.random.split(key)
     ordered = isinstance(kernel, MetropolisKernel) or kernel.ensemble
     watched = _reporting(kernel, lambda point: seen.append(np.asarray(point, float)), ordered)
 
@@ -85,10 +86,9 @@ def watch(kernel: Kernel, positions: PyTree, key: jax.Array, num_steps: int) -> 
 
 def _with_chains(positions: PyTree) -> PyTree:
     """Two numbers alone are one position."""
-    leaves = jax.tree.leaves(positions)
-    if isinstance(positions, State) or sum(map(np.size, leaves)) != 2:
+    if isinstance(positions, State) or arguments.tree_size(positions) != 2:
         return positions
-    if all(np.shape(leaf)[:1] == (1,) for leaf in leaves):
+    if all(np.shape(leaf)[:1] == (1,) for leaf in jax.tree.leaves(positions)):
         return positions
     return jax.tree.map(lambda leaf: np.asarray(leaf)[None], positions)
 

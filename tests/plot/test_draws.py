@@ -78,6 +78,14 @@ def test_one_stuck_chain_in_4096_is_drawn_and_named():
     np.testing.assert_allclose([abs(most).mean(), abs(half).mean()], stats.norm.ppf([0.95, 0.75]), 0.02)
 
 
+def test_a_long_chain_keeps_its_ends_and_every_spike():
+    draws, spikes = normal(1, 100_001), np.arange(7, 100_000, 997)
+    draws[0, spikes] = 9 * (-1) ** spikes
+    steps, values = plot.trace(draws)[0].lines[0].get_data()
+    assert len(steps) <= 4002 and {0, 100_000, *spikes} <= set(steps)
+    np.testing.assert_array_equal(values, draws[0, steps])
+
+
 def test_ties_leave_the_ranks_of_mixed_chains_level():
     (ax,) = plot.rank(normal(4, 10_000) > 1)
     np.testing.assert_allclose([line.get_ydata() for line in ax.lines[:4]], 1, atol=0.15)
