@@ -24,6 +24,14 @@ def float64():
 
 
 @pytest.fixture
+def quick_compilation():
+    """Leave machine code unoptimised, for tests that take longer to compile than to run."""
+    jax.config.update("jax_disable_most_optimizations", True)
+    yield
+    jax.config.update("jax_disable_most_optimizations", False)
+
+
+@pytest.fixture
 def compilations():
     """A list that gains an entry whenever XLA compiles a program, on any thread."""
     events = []

@@ -13,6 +13,8 @@ from jax.tree_util import Partial
 import jaxmc
 from tests.support import SIGMAS, assert_within, normal
 
+pytestmark = pytest.mark.usefixtures("quick_compilation")
+
 KEY = jax.random.key(0)
 TRIPLES = np.array(list(itertools.product(range(3), repeat=3)))
 
@@ -28,9 +30,8 @@ def f(position):
 
 
 def conditional(key, position, p):
-    return jax.random.categorical(
-        key, jax.vmap(lambda a: log_density({**position, "a": a}, p))(jnp.arange(3))
-    )
+    logits = jax.vmap(lambda a: log_density({**position, "a": a}, p))(jnp.arange(3))
+    return jax.random.categorical(key, logits)
 
 
 def independent(p):
@@ -59,20 +60,18 @@ DISCRETE = {
 def exact_after(kernel, space, num_steps, along=False):
     matrix, values = jaxmc.transition_matrix(kernel, space).matrix, jax.vmap(f)(space)
     laws = jax.lax.scan(lambda law, _: (law @ matrix, law), jnp.eye(len(matrix))[5], length=num_steps + 1)[1]
-    return (
-        laws[:-1].mean(0) @ (matrix * (values[:, None] - values) ** 2).sum(1) if along else laws[-1] @ values
-    )
+    if not along:
+        return laws[-1] @ values
+    return laws[:-1].mean(0) @ (matrix * (values[:, None] - values) ** 2).sum(1)
 
 
-@pytest.mark.parametrize(
-    ("name", "num_steps", "along"), [*((name, 4, False) for name in DISCRETE), ("flips", 70, True)]
-)
-def test_discrete_gradients_are_those_of_the_exact_matrix(name, num_steps, along):
+@pytest.mark.parametrize("name", DISCRETE)
+def test_discrete_gradients_are_those_of_the_exact_matrix(name):
+    # Flips are followed along a run that needs nested loops. The mixture tests them at a run's end.
+    num_steps, along = (70, True) if name == "flips" else (4, False)
     space = {"a": TRIPLES[:, 0], "b": TRIPLES[:, 1:]} if name == "gibbs" else TRIPLES
-    starts, point = (
-        jax.tree.map(lambda leaf: leaf[np.full(400_000 // num_steps, 5)], space),
-        jnp.array([0.8, -0.5, 0.7]),
-    )
+    starts = jax.tree.map(lambda leaf: leaf[np.full(400_000 // num_steps, 5)], space)
+    point = jnp.array([0.8, -0.5, 0.7])
 
     def estimate(p):
         g = (lambda x, y: (f(x) - f(y)) ** 2) if along else f
@@ -121,25 +120,22 @@ def test_continuous_gradients_match_finite_differences(name):
     )
     assert_within(jaxmc.Estimate(value, np.hypot(error, noise)), exact)
     if name == "walk":
-        np.testing.assert_allclose(
-            jax.jit(jax.grad(partial(estimate, replicates=False)))(point), value, atol=1e-3
-        )
-        held = jax.grad(
-            lambda p: normal(jaxmc.run(*setting(p, 100), key=KEY, num_steps=3, pathwise=True).draws)
-        )
-        assert held(point)[0] == 0 and abs(exact[0]) > SIGMAS * noise[0]
+        in_reverse = jax.jit(jax.grad(partial(estimate, replicates=False)))(point)
+        np.testing.assert_allclose(in_reverse, value, atol=1e-3)
+
+        def held(p):
+            return normal(jaxmc.run(*setting(p, 100), key=KEY, num_steps=3, pathwise=True).draws)
+
+        assert jax.jit(jax.grad(held))(point)[0] == 0 and abs(exact[0]) > SIGMAS * noise[0]
 
 
 def test_a_kernel_is_a_parameter_and_memory_hardly_grows_with_the_steps():
     def memory(num_steps):
-        slope = jax.jit(
-            jax.grad(
-                lambda kernel: jaxmc.expectation_after(
-                    normal, kernel, np.ones((64, 50)), key=KEY, num_steps=num_steps
-                )
-            )
-        )
-        return slope.lower(jaxmc.RandomWalk(normal, 0.3)).compile().memory_analysis().temp_size_in_bytes
+        def mean(kernel):
+            return jaxmc.expectation_after(normal, kernel, np.ones((64, 50)), key=KEY, num_steps=num_steps)
+
+        program = jax.jit(jax.grad(mean)).lower(jaxmc.RandomWalk(normal, 0.3)).compile()
+        return program.memory_analysis().temp_size_in_bytes
 
     assert memory(200_000) < 4 * memory(64)
 
@@ -177,22 +173,22 @@ class Undeclared(Drift):
 
 def test_a_users_kernel_is_differentiated_as_it_is_only_if_it_makes_no_decision():
     def ran(kind, weight):
-        return jaxmc.run(
-            kind(jax.scipy.stats.expon.logpdf, weight), np.ones(4), key=KEY, num_steps=1
-        ).draws.mean()
+        kernel = kind(jax.scipy.stats.expon.logpdf, weight)
+        return jaxmc.run(kernel, np.ones(4), key=KEY, num_steps=1).draws.mean()
+
+    def after(weight):
+        return jaxmc.expectation_after(jnp.sum, Drift(normal, weight), np.ones(4), key=KEY, num_steps=1)
+
+    def walked(p):
+        chain = jaxmc.MarkovChain(jnp.array([[p, 1 - p], [0.5, 0.5]]))
+        return jaxmc.run(chain, np.zeros(4, int), key=KEY, num_steps=2).draws.mean()
 
     assert jax.grad(partial(ran, Drift))(0.5) == 1
-    assert (
-        jax.grad(
-            lambda w: jaxmc.expectation_after(jnp.sum, Drift(normal, w), np.ones(4), key=KEY, num_steps=1)
-        )(0.5)
-        == 1
-    )
+    assert jax.jit(jax.grad(after))(0.5) == 1
     with pytest.raises(TypeError, match=r"jaxmc.expectation\b.*expectation_after"):
-        jax.grad(partial(ran, Undeclared))(0.5)
+        jax.eval_shape(jax.grad(partial(ran, Undeclared)), 0.5)
     with pytest.raises(TypeError, match="pathwise"):
-        chain = lambda p: jaxmc.MarkovChain(jnp.array([[p, 1 - p], [0.5, 0.5]]))  # noqa: E731
-        jax.grad(lambda p: jaxmc.run(chain(p), np.zeros(4, int), key=KEY, num_steps=2).draws.mean())(0.5)
+        jax.eval_shape(jax.grad(walked), 0.5)
 
 
 @pytest.mark.parametrize(
@@ -215,10 +211,8 @@ def test_a_users_kernel_is_differentiated_as_it_is_only_if_it_makes_no_decision(
     ],
 )
 def test_what_would_be_biased_is_refused(make, g, derivative, message):
+    def mean(p):
+        return jaxmc.expectation_after(g, make(normal, p), np.ones(4), key=KEY, num_steps=2)
+
     with pytest.raises((TypeError, ValueError), match=message):
-        jax.eval_shape(
-            derivative(
-                lambda p: jaxmc.expectation_after(g, make(normal, p), np.ones(4), key=KEY, num_steps=2)
-            ),
-            0.5,
-        )
+        jax.eval_shape(derivative(mean), 0.5)

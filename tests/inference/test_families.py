@@ -32,6 +32,7 @@ def scaled(x):
         partial(jaxmc.Mixture, kernels=[jaxmc.MALA, jaxmc.RandomWalk]),
     ],
 )
+@pytest.mark.usefixtures("quick_compilation")
 def test_each_kernel_is_tuned_to_a_badly_scaled_target(make):
     result = sample(scaled, np.zeros(3), kernel=make(scaled))
     assert_follows(result.draws, stats.norm(5, SCALES))
@@ -49,23 +50,17 @@ def test_nuts_draws_do_not_depend_on_how_a_run_is_cut():
     assert 4 < whole.info.num_evaluations.mean() < 20
 
 
+@pytest.mark.usefixtures("quick_compilation")
 def test_gibbs_tunes_each_block_to_its_conditional():
     def log_density(position):
-        return (
-            normal((position["narrow"] - 3) * 1e3)
-            + normal(position["wide"] / 100)
-            + jnp.log(position["rate"])
-            - position["rate"]
-        )
+        narrow, wide, rate = position["narrow"], position["wide"], position["rate"]
+        return normal((narrow - 3) * 1e3) + normal(wide / 100) + jnp.log(rate) - rate
 
     kernel = jaxmc.Gibbs(log_density, {"narrow": jaxmc.HMC, "wide": jaxmc.RandomWalk, "rate": jaxmc.NUTS})
     init = {"narrow": np.zeros(4), "wide": 0, "rate": 1}
     result = sample(log_density, init, kernel=kernel, constraints={"rate": jaxmc.positive})
-    for name, law in {
-        "narrow": stats.norm(3, 1e-3),
-        "wide": stats.norm(0, 100),
-        "rate": stats.gamma(2),
-    }.items():
+    laws = {"narrow": stats.norm(3, 1e-3), "wide": stats.norm(0, 100), "rate": stats.gamma(2)}
+    for name, law in laws.items():
         assert_follows(result.draws[name], law)
     tuned = result.kernel.blocks
     assert 50 < tuned["wide"].step_size * tuned["wide"].metric.factor.item() < 1000
@@ -101,12 +96,13 @@ def test_a_black_box_with_a_large_constant_moves_to_float64():
     assert_follows(result.draws, stats.norm())
 
 
-def two_peaks(x):
-    return jnp.logaddexp(jnp.log(0.8) + normal(x + 8), jnp.log(0.2) + normal(x - 8))
+def two_peaks(x, centre=0.0):
+    return jnp.logaddexp(jnp.log(0.8) + normal(x - centre + 8), jnp.log(0.2) + normal(x - centre - 8))
 
 
-def test_tempering_recovers_the_weights_of_distant_peaks():
-    result = sample(two_peaks, np.zeros(10), kernel=jaxmc.ParallelTempering(two_peaks), target_ess=6000)
+def test_tempering_recovers_the_weights_of_distant_peaks_and_finds_one_far_from_the_start():
+    tempered = partial(sample, two_peaks, np.zeros(10), kernel=jaxmc.ParallelTempering(two_peaks))
+    result = tempered(args=(0.0,), target_ess=6000)
     heavy = result.draws[..., 0] < 0
     assert abs(heavy.mean() - 0.8) < 0.02
     assert_mean(heavy, 0.8)
@@ -114,13 +110,7 @@ def test_tempering_recovers_the_weights_of_distant_peaks():
     assert result.kernel.round_trips(result.state).min() > 10
     value, error = result.kernel.log_evidence(result.state)
     assert abs(value - 5 * np.log(2 * np.pi)) < SIGMAS * error < 0.5
-
-
-def test_tempering_finds_a_peak_far_from_the_start():
-    def shifted(x):
-        return two_peaks(x - 8)
-
-    assert_mean(sample(shifted, np.zeros(10), kernel=jaxmc.ParallelTempering(shifted)).draws[..., 0] < 8, 0.8)
+    assert_mean(tempered(args=(8.0,)).draws[..., 0] < 8, 0.8)
 
 
 def test_too_short_a_ladder_is_reported():
@@ -137,9 +127,8 @@ def test_sgld_is_close_and_says_that_it_is_inexact():
     ends = jaxmc.run(kernel, np.full(4000, 2.0), key=KEY, num_steps=300, thin=300).draws
     # The exact law of the scheme: an autoregression, whose noise includes that of the minibatch.
     decay, noise = 1 - 0.002**2 / 2 * 10_001, 0.002**2 + (0.002**2 / 2 * 10_000) ** 2 * data.var() / 200
-    assert_follows(
-        np.reshape(ends, (4, -1)), stats.norm(data.sum() / 10_001, np.sqrt(noise / (1 - decay**2)))
-    )
+    law = stats.norm(data.sum() / 10_001, np.sqrt(noise / (1 - decay**2)))
+    assert_follows(np.reshape(ends, (4, -1)), law)
     with pytest.warns(jaxmc.SamplingWarning, match="SGLD is inexact"):
         assert not sample(posterior, 2.0, kernel=kernel).converged
 
@@ -151,4 +140,4 @@ def test_differentiating_through_decisions_is_refused(make):
         return jaxmc.run(kernel, np.ones(4), key=KEY, num_steps=2).draws.mean()
 
     with pytest.raises(TypeError, match="pathwise"):
-        jax.jacfwd(mean)(1.0)
+        jax.eval_shape(jax.jacfwd(mean), 1.0)

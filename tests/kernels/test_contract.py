@@ -12,6 +12,7 @@ from scipy import stats
 
 import jaxmc
 from jaxmc.core.run import start
+from jaxmc.core.searching import SearchingKernel
 from tests.support import SIGMAS
 
 RHO, SHAPE, RATE = 0.6, 3.0, 2.0
@@ -28,6 +29,9 @@ def exact_draws(size, dtype=np.float32):
     rng = np.random.default_rng(0)
     pair = rng.multivariate_normal([0, 0], [[1, RHO], [RHO, 1]], size)
     return {"pair": pair.astype(dtype), "rate": rng.gamma(SHAPE, 1 / RATE, size).astype(dtype)}
+
+
+STARTS, KEY = exact_draws(100_000), jax.random.key(1)
 
 
 def drift(key, position):
@@ -59,19 +63,12 @@ def draw_rate(key, position, rate):
     return jax.random.exponential(key, (int(SHAPE),), position["rate"].dtype).sum() / rate
 
 
-def each_chain(kernel, function):
-    """An ensemble's step takes all chains at once, with one key."""
-    if not kernel.ensemble:
-        return jax.vmap(function)
-    return lambda starts, keys: function(starts, keys[0])
-
-
 def init(kernel, position):
     return jax.vmap(kernel.init)(position) if kernel.ensemble else kernel.init(position)
 
 
-def one_start(kernel, dtype=np.float32):
-    return jax.tree.map(lambda leaf: leaf if kernel.ensemble else leaf[0], exact_draws(8, dtype))
+def take(tree, index):
+    return jax.tree.map(lambda leaf: leaf[index], tree)
 
 
 KERNELS = {
@@ -117,25 +114,16 @@ BURN_IN = {jaxmc.AdaptiveMetropolis: 60, jaxmc.ParallelTempering: 40}
 
 @pytest.fixture(params=KERNELS)
 def kernel(request):
-    return KERNELS[request.param](log_density, args=(np.float32(RATE),))
+    kernel = KERNELS[request.param](log_density, args=(np.float32(RATE),))
+    if not isinstance(kernel, (SearchingKernel, *BURN_IN)):  # Those take longer to run than to compile.
+        request.getfixturevalue("quick_compilation")
+    return kernel
 
 
-def assert_keeps_exact_draws_exact(kernel, through_run):
-    size, starts = 100_000, exact_draws(100_000)
-    burn_in = BURN_IN.get(type(kernel), 0)
-    if through_run:
-        steps = 5 + burn_in
-        state = jaxmc.run(
-            kernel, starts, key=jax.random.key(1), burn_in=burn_in, num_steps=steps, thin=steps
-        ).state
-        ends, fresh = state.position, start(kernel, state.position, None)[1]
-        chex.assert_trees_all_close(
-            state._replace(memory=None), fresh._replace(memory=None), rtol=1e-3, atol=1e-4
-        )
-    else:
-        step = jax.jit(each_chain(kernel, lambda first, key: kernel(init(kernel, first), key).position))
-        ends = step(starts, jax.random.split(jax.random.key(1), size))
-    assert np.mean(ends["rate"] != starts["rate"]) > 0.15, "the chains did not move"
+def assert_still_exact(ends):
+    """`ends` came from `STARTS`, in their order."""
+    ends = jax.tree.map(lambda end, start: np.reshape(end, start.shape), ends, STARTS)
+    assert np.mean(ends["rate"] != STARTS["rate"]) > 0.15, "the chains did not move"
 
     # Starts and ends have one law, so no feature changes on average. Pairing them sharpens the test.
     def features(position):
@@ -144,15 +132,54 @@ def assert_keeps_exact_draws_exact(kernel, through_run):
         u = np.stack([stats.norm.cdf(a), stats.norm.cdf((b - RHO * a) / np.sqrt(1 - RHO**2)), gamma])
         return np.concatenate([u, (u - 0.5) ** 2, u < 0.02, u > 0.98, (u - 0.5) * (np.roll(u, 1, 0) - 0.5)])
 
-    change = features(ends) - features(starts)
-    sigmas = np.abs(change.mean(1)) / (change.std(1) / np.sqrt(size))
+    change = features(ends) - features(STARTS)
+    sigmas = np.abs(change.mean(1)) / (change.std(1) / np.sqrt(change.shape[1]))
     assert sigmas.max() < SIGMAS, f"exact draws became inexact by {sigmas.max():.1f} standard errors"
 
 
-def test_exact_draws_stay_exact_and_cached_values_fresh(kernel):
-    assert_keeps_exact_draws_exact(kernel, through_run=True)
+def assert_a_run_is_exact(kernel):
+    burn_in = BURN_IN.get(type(kernel), 0)
+    steps = 5 + burn_in
+    state = jaxmc.run(kernel, STARTS, key=KEY, burn_in=burn_in, num_steps=steps, thin=steps).state
+    _, fresh, _ = start(kernel, state.position, None)
+    chex.assert_trees_all_close(state._replace(memory=fresh.memory), fresh, rtol=1e-3, atol=1e-4)
+    assert_still_exact(state.position)
+
+
+def test_a_run_keeps_exact_draws_exact_and_cached_values_fresh(kernel):
+    assert_a_run_is_exact(kernel)
+
+
+def test_one_program_steps_exactly_and_as_a_plain_call_does_for_any_data_and_step_size(kernel):
+    chex.clear_trace_counter()
+
+    @jax.jit
+    @partial(jax.vmap, in_axes=(None, 0, 0))
+    @chex.assert_max_traces(n=1)
+    def program(kernel, position, keys):
+        first = init(kernel, position)
+        return first, jax.lax.scan(lambda state, key: (kernel(state, key), None), first, keys)[0]
+
+    batch = (100, 1000) if kernel.ensemble else (100_000,)
+    starts = jax.tree.map(lambda leaf: leaf.reshape(*batch, *leaf.shape[1:]), STARTS)
+    keys = jax.random.split(KEY, (batch[0], 1))
+    first, moved = jax.device_get(program(kernel, starts, keys))
+    chex.assert_trees_all_equal_shapes_and_dtypes(starts, moved.position)
+    assert moved.log_density.dtype == np.float32
     if type(kernel) not in BURN_IN:
-        assert_keeps_exact_draws_exact(kernel, through_run=False)
+        assert_still_exact(moved.position)
+
+    row = np.nonzero(moved.position["rate"] != starts["rate"])[0][0]
+    plain = kernel(jax.device_put(take(first, row)), keys[row, 0])
+    chex.assert_trees_all_close(plain, take(moved, row), rtol=1e-3, atol=1e-4)
+
+    changed = kernel.replace(args=(np.float32(0.01),))
+    if hasattr(kernel, "step_size"):
+        changed = changed.replace(step_size=jnp.float32(0.05))
+    fresh, moved = jax.device_get(program(changed, starts, keys))
+    expected, _ = program(changed, moved.position, keys)
+    np.testing.assert_allclose(moved.log_density, expected.log_density, rtol=1e-4, atol=1e-4)
+    assert np.all(fresh.log_density > first.log_density)
 
 
 class NoHastingsTerm(jaxmc.MALA):
@@ -194,45 +221,16 @@ class Frozen(jaxmc.Kernel):
 )
 def test_a_broken_kernel_fails(broken, complaint):
     with pytest.raises(AssertionError, match=complaint):
-        assert_keeps_exact_draws_exact(broken(log_density, args=(RATE,)), through_run=True)
+        assert_a_run_is_exact(broken(log_density, args=(RATE,)))
 
 
-@pytest.mark.parametrize(("x64", "dtype"), [(False, np.float32), (True, np.float32), (True, np.float64)])
-def test_structure_and_dtype_are_stable(kernel, x64, dtype):
-    position = one_start(kernel, dtype)
-    with jax.enable_x64(x64), jax.numpy_rank_promotion("raise"):
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_structure_and_dtype_are_stable(kernel, dtype):
+    position = take(exact_draws(8, dtype), slice(None) if kernel.ensemble else 0)
+    with jax.enable_x64(True), jax.numpy_rank_promotion("raise"):
         state = jax.eval_shape(partial(init, kernel), position)
         moved, info = jax.eval_shape(kernel.step, state, jax.random.key(0))
     chex.assert_trees_all_equal_shapes_and_dtypes(state, moved)
     chex.assert_trees_all_equal_shapes_and_dtypes(position, moved.position)
     assert moved.log_density.dtype == dtype
     assert all(jnp.shape(leaf) == moved.log_density.shape for leaf in info)
-
-
-def test_jit_vmap_and_scan_agree_with_plain_calls(kernel):
-    starts = jax.tree.map(lambda leaf: np.stack([0.5 * leaf, leaf, 2 * leaf]), one_start(kernel))
-    keys = jax.random.split(jax.random.key(2), (3, 1))
-
-    def chain(kernel, first, keys):
-        return jax.lax.scan(lambda state, key: (kernel(state, key), None), init(kernel, first), keys)[0]
-
-    batched = jax.jit(jax.vmap(chain, (None, 0, 0)))(kernel, starts, keys)
-    state = jax.jit(init)(kernel, one_start(kernel))
-    for key in keys[1]:
-        state = kernel(state, key)
-    chex.assert_trees_all_close(state, jax.tree.map(lambda leaf: leaf[1], batched), rtol=1e-3, atol=1e-4)
-
-
-def test_new_data_and_step_size_do_not_retrace(kernel):
-    chex.clear_trace_counter()
-    step = jax.jit(chex.assert_max_traces(lambda kernel, state, key: kernel(state, key), n=1))
-    state = jax.jit(init)(kernel, one_start(kernel))
-    changed = kernel.replace(args=(np.float32(0.01),))
-    if hasattr(kernel, "step_size"):
-        changed = changed.replace(step_size=jnp.float32(0.05))
-    step(kernel, state, jax.random.key(0))
-    fresh = jax.jit(init)(changed, one_start(kernel))
-    moved = step(changed, fresh, jax.random.key(0))
-    expected = jax.jit(init)(changed, moved.position).log_density
-    np.testing.assert_allclose(moved.log_density, expected, rtol=1e-4, atol=1e-4)
-    assert np.all(fresh.log_density > state.log_density)

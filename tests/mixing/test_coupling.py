@@ -46,9 +46,8 @@ def independent(density, **options):
 
 def exact_gibbs(density, **options):
     def draw(key, position, coupling):
-        return jax.random.categorical(
-            key, jax.vmap(lambda a: density({**position, "a": a}, coupling))(jnp.arange(3))
-        )
+        logits = jax.vmap(lambda a: density({**position, "a": a}, coupling))(jnp.arange(3))
+        return jax.random.categorical(key, logits)
 
     return jaxmc.Gibbs(density, {"a": draw, "b": partial(jaxmc.BitFlip, values=3)}, order="random", **options)
 
@@ -61,6 +60,7 @@ DISCRETE = {
 
 
 @pytest.mark.parametrize("name", DISCRETE)
+@pytest.mark.usefixtures("quick_compilation")
 def test_the_exact_matrix_has_the_target_as_its_law_and_both_coupled_chains_follow_it(name):
     make, space = DISCRETE[name]
     kernel = make(log_density, args=(COUPLING,))
@@ -104,9 +104,8 @@ def test_continuous_chains_meet_and_remove_the_bias_of_a_far_start(name):
     found = jaxmc.unbiased(f, CONTINUOUS[name], starts, key=KEY, burn_in=4, num_steps=8, num_pairs=60_000)
     assert_within(found, np.array([0, 0.8, 0.05]))
     if name == "walk":
-        plain = jaxmc.run(
-            CONTINUOUS[name], jax.tree.map(lambda x: x.repeat(999), starts), key=KEY, burn_in=3, num_steps=8
-        )
+        many = jax.tree.map(lambda x: x.repeat(999), starts)
+        plain = jaxmc.run(CONTINUOUS[name], many, key=KEY, burn_in=3, num_steps=8)
         assert plain.draws["x"].mean() > 10 * SIGMAS * found.standard_error[0]
 
 
@@ -131,9 +130,8 @@ KNOWN = {
 def test_the_bound_is_above_the_exact_curve_and_within_three_times_its_mixing_time(name):
     kernel, space = KNOWN[name]
     chain = kernel if space is None else jaxmc.transition_matrix(kernel, space)
-    bound = jaxmc.mixing_time(
-        kernel, np.zeros(1, int) if space is None else space[:1], key=KEY, num_pairs=4096
-    )
+    start = np.zeros(1, int) if space is None else space[:1]
+    bound = jaxmc.mixing_time(kernel, start, key=KEY, num_pairs=4096)
     value, error = bound.distance
     curve = chain.distance_curve(len(value) - 1, start=chain.states[0])
     exact = np.argmax(curve <= 0.25)
