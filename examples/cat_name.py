@@ -20,7 +20,7 @@ def score(name):
 
 
 print(f"letters  accepted by rejection  exactly   right letters by Metropolis (exactly {exact:.3f})")
-for k in (1, 3, 5, 9):
+for k in (1, 3, 9):
     with warnings.catch_warnings(action="ignore", category=jaxmc.SamplingWarning):  # It is meant to run out.
         tries = jaxmc.rejection_sample(
             score,

@@ -23,10 +23,10 @@ def chain(logits):
 
 
 def step(carry, _):
-    change, moments = optimiser.update(
-        jax.grad(lambda logits: -chain(logits).spectral_gap())(carry[0]), carry[1]
-    )
-    return (optax.apply_updates(carry[0], change), moments), None
+    logits, moments = carry
+    slope = jax.grad(lambda logits: -chain(logits).spectral_gap())(logits)
+    change, moments = optimiser.update(slope, moments)
+    return (optax.apply_updates(logits, change), moments), None
 
 
 optimiser = optax.adam(optax.cosine_decay_schedule(0.3, STEPS), b2=0.9)

@@ -33,9 +33,8 @@ def champion(key, strengths):
 
 
 goals = rng.poisson(np.exp(log_rates(planted, matches)))
-draws = jaxmc.sample(
-    log_density, np.zeros(8), key=jax.random.key(0), args=(matches, goals), target_ess=8000
-).draws
+result = jaxmc.sample(log_density, np.zeros(8), key=jax.random.key(0), args=(matches, goals), target_ess=8000)
+draws = result.draws
 chances = jaxmc.predict(champion, draws, key=jax.random.key(1)).mean((0, 1))
 true_chances = jaxmc.monte_carlo(
     lambda won: won, lambda key: champion(key, jnp.array(planted)), key=jax.random.key(2), num_draws=20_000

@@ -55,9 +55,8 @@ def gallery(folder, kernels, targets, num_steps):
             )
             film.save(folder / f"{stem}.gif")
             film.save(folder / f"{stem}.html")
-            cells.append(
-                f'<td><a href="{stem}.html"><img src="{stem}.gif" alt="{html.escape(title)}"></a></td>'
-            )
+            picture = f'<img src="{stem}.gif" alt="{html.escape(title)}">'
+            cells.append(f'<td><a href="{stem}.html">{picture}</a></td>')
             print(f"{title}: {film.steps.accepted.mean():.0%} accepted")
         rows.append(f"<tr>{''.join(cells)}</tr>\n")
     head = '<!doctype html><meta charset="utf-8"><title>Kernels by targets</title>'

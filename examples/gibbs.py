@@ -21,10 +21,8 @@ conditionals = {
     "p": lambda key, at: jax.random.beta(key, 2 + at["x"], 3 + at["n"] - at["x"]),
     "n": lambda key, at: at["x"] + jax.random.poisson(key, 8 * (1 - at["p"])),
 }
-kernel = jaxmc.Gibbs(log_density, conditionals)
-result = jaxmc.sample(
-    log_density, {"n": 4, "p": 0.5, "x": 2}, key=jax.random.key(0), kernel=kernel, target_ess=4000
-)
+kernel, init = jaxmc.Gibbs(log_density, conditionals), {"n": 4, "p": 0.5, "x": 2}
+result = jaxmc.sample(log_density, init, key=jax.random.key(0), kernel=kernel, target_ess=4000)
 
 draws = np.stack([result.draws[name] for name in "npx"], -1)
 found, exact = jaxmc.Estimate(draws.mean((0, 1)), jaxmc.mcse(draws)), np.array([8, 0.4, 3.2])

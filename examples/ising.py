@@ -24,15 +24,8 @@ def observe(spins):
 
 
 kernel = jaxmc.BitFlip(log_density, values=(-1, 1), change=change)
-draws = jaxmc.run(
-    kernel,
-    np.ones((256, SIDE, SIDE), int),
-    key=jax.random.key(0),
-    burn_in=2000,
-    num_steps=16_000,
-    thin=16,
-    record=observe,
-).draws
+starts, key = np.ones((256, SIDE, SIDE), int), jax.random.key(0)
+draws = jaxmc.run(kernel, starts, key=key, burn_in=2000, num_steps=16_000, thin=16, record=observe).draws
 found = jaxmc.Estimate(draws.mean((0, 1)), jaxmc.mcse(draws))
 
 states = 1 - 2 * (np.arange(2 ** (SIDE**2))[:, None] >> np.arange(SIDE**2) & 1).reshape(-1, SIDE, SIDE)

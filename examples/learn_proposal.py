@@ -25,14 +25,14 @@ def loss(log_scales, key):
 
 
 def step(carry, key):
-    change, moments = optimiser.update(jax.grad(loss)(carry[0], key), carry[1])
-    return (optax.apply_updates(carry[0], change), moments), None
+    log_scales, moments = carry
+    change, moments = optimiser.update(jax.grad(loss)(log_scales, key), moments)
+    return (optax.apply_updates(log_scales, change), moments), None
 
 
 optimiser, log_scales = optax.adam(optax.cosine_decay_schedule(0.1, STEPS)), jnp.zeros(2)
-(log_scales, _), _ = jax.lax.scan(
-    step, (log_scales, optimiser.init(log_scales)), jax.random.split(jax.random.key(0), STEPS)
-)
+start = log_scales, optimiser.init(log_scales)
+(log_scales, _), _ = jax.lax.scan(step, start, jax.random.split(jax.random.key(0), STEPS))
 
 # For a standard normal in the plane, the mean squared jump at scale s is 2 s^2 (1 - u (3 - u^2) / 2).
 scales = np.linspace(1, 3, 2001)

@@ -11,15 +11,14 @@ edges = [
     ("calm", "glad", 3),
     ("calm", "calm", 5),
     ("calm", "cross", 2),
+    ("cross", "cross", 6),
+    ("cross", "calm", 3),
+    ("cross", "glad", 1),
 ]
-chain = jaxmc.MarkovChain.from_graph(
-    [*edges, ("cross", "cross", 6), ("cross", "calm", 3), ("cross", "glad", 1)]
-)
+chain = jaxmc.MarkovChain.from_graph(edges)
 
-days = chain.simulate("cross", key=jax.random.key(0), num_steps=1000, num_chains=100)[
-    :, chain.mixing_time(1e-6) :
-]
-visits = np.asarray(days)[..., None] == np.arange(3)
+days = chain.simulate("cross", key=jax.random.key(0), num_steps=1000, num_chains=100)
+visits = np.asarray(days)[:, chain.mixing_time(1e-6) :, None] == np.arange(3)
 found, exact = jaxmc.Estimate(visits.mean((0, 1)), jaxmc.mcse(visits)), chain.stationary()
 
 for mood, value, error, truth in zip(chain.states, *found, exact, strict=True):

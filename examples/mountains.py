@@ -11,9 +11,8 @@ WIDTHS, exact = np.array([1.2, 0.5, 0.9, 0.3]), np.array([0.4, 0.3, 0.2, 0.1])
 
 
 def log_height(place):
-    return jax.nn.logsumexp(
-        jax.scipy.stats.norm.logpdf(place, SUMMITS, WIDTHS[:, None]).sum(1) + jnp.log(exact)
-    )
+    each = jax.scipy.stats.norm.logpdf(place, SUMMITS, WIDTHS[:, None]).sum(1)
+    return jax.nn.logsumexp(each + jnp.log(exact))
 
 
 walker = jaxmc.ParallelTempering(log_height, jaxmc.RandomWalk, num_temperatures=10)
