@@ -13,26 +13,28 @@ planted = rng.normal(0, 0.3, 8)
 matches = np.array(8 * list(itertools.combinations(range(8), 2)))
 
 
-def log_rates(strengths, matches):
-    return 0.3 + strengths[matches] - strengths[matches[:, ::-1]]
+def log_rates(strengths):
+    """Of each team's goals against each other team."""
+    return 0.3 + strengths[:, None] - strengths
 
 
 def log_density(strengths, matches, goals):
-    rates = log_rates(strengths, matches)
+    rates = log_rates(strengths)[matches, matches[:, ::-1]]
     return jnp.sum(goals * rates - jnp.exp(rates)) - 0.5 * jnp.sum((strengths / 0.3) ** 2)
 
 
 def champion(key, strengths):
-    """Neighbours meet, and a draw goes to a fair shoot-out."""
-    left = jnp.arange(8)
-    for goal_key, coin_key in jax.random.split(key, (3, 2)):
-        ties = left.reshape(-1, 2)
-        goals = jax.random.poisson(goal_key, jnp.exp(log_rates(strengths, ties)))
-        left = ties[jnp.arange(len(ties)), (goals + jax.random.uniform(coin_key, goals.shape)).argmax(1)]
+    """Play every match that could arise. Then neighbours meet, and a draw goes to a fair shoot-out."""
+    goal_key, coin_key = jax.random.split(key)
+    goals = jax.random.poisson(goal_key, jnp.exp(log_rates(strengths)))
+    scores, left = goals + jax.random.uniform(coin_key, goals.shape), jnp.arange(8)
+    while len(left) > 1:
+        home, away = left[::2], left[1::2]
+        left = jnp.where(scores[home, away] > scores[away, home], home, away)
     return left[0] == jnp.arange(8)
 
 
-goals = rng.poisson(np.exp(log_rates(planted, matches)))
+goals = rng.poisson(np.exp(log_rates(planted)[matches, matches[:, ::-1]]))
 result = jaxmc.sample(log_density, np.zeros(8), key=jax.random.key(0), args=(matches, goals), target_ess=8000)
 draws = result.draws
 chances = jaxmc.predict(champion, draws, key=jax.random.key(1)).mean((0, 1))

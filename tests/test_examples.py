@@ -18,7 +18,9 @@ def run(name):
 
 
 @pytest.mark.parametrize("name", ESTIMATES)
-def test_an_estimate_is_within_its_error(name):
+def test_an_estimate_is_within_its_error(name, request):
+    if name == "football":  # Its Poisson draws are slow to compile.
+        request.getfixturevalue("quick_compilation")
     names = run(name)
     for value, error in map(names.get, ESTIMATES[name]):
         assert np.all(abs(value - names["exact"]) < SIGMAS * error) and np.all(error < 0.1)
