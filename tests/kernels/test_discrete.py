@@ -215,7 +215,10 @@ def test_the_check_of_a_change_compiles_once_but_sees_a_changed_closure(compilat
 
 @pytest.mark.parametrize(
     ("kind", "starts"),
-    [(partial(THREE, change=set_change), TRIPLES[:2]), (jaxmc.Stretch, COUPLING[:, :2])],
+    [
+        (partial(THREE, change=set_change), TRIPLES[:2]),
+        (partial(jaxmc.Stretch, constraints=jaxmc.positive), abs(COUPLING[:, :2])),
+    ],
 )
 def test_a_kernel_that_checks_its_starts_runs_under_jit_when_only_the_key_is_traced(kind, starts):
     kernel = kind(log_density, args=(COUPLING,))
