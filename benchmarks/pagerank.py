@@ -1,4 +1,4 @@
-"""Sparse chains of a million states, each in a new process: python benchmarks/sparse.py [chain [call]]
+"""Sparse chains of a million states, each in a new process: python benchmarks/pagerank.py [chain [call]]
 
 Peak memory is the whole process's, with Python, JAX and the input.
 """

@@ -107,31 +107,29 @@ def _choose(method: str, methods: Mapping[str, Statistic]) -> Statistic:
 def _estimate(
     name: str, draws: PyTree, statistic: Statistic, least_draws: int, least_chains: int = 1
 ) -> PyTree:
-    reasons = set()
+    messages, undefined = set(), f"{name} is NaN because"
 
     def estimate(array: np.ndarray) -> Any:
         if not math.prod(array.shape[2:]):
             return np.empty(array.shape[2:])
         if array.shape[0] < least_chains or array.shape[1] < least_draws:
-            reasons.add(f"it needs at least {least_chains} chain(s) of {least_draws} draws")
+            messages.add(f"{undefined} it needs at least {least_chains} chain(s) of {least_draws} draws.")
             return np.full(array.shape[2:], np.nan)[()]
         if twins := _duplicates(array):
-            warnings.warn(
+            messages.add(
                 f"Chains {twins[0]} and {twins[1]} make the same draws, so {name} is too good. Give each "
-                "chain its own key.",
-                SamplingWarning,
-                stacklevel=2,
+                "chain its own key."
             )
         values, varies = series.compute(array, [statistic, series.varies]).reshape(2, *array.shape[2:])
         if np.any(varies == 0):
-            reasons.add("all draws of a quantity are equal")
+            messages.add(f"{undefined} all draws of a quantity are equal.")
         if np.isnan(varies).any():
-            reasons.add("a draw is NaN or infinite")
+            messages.add(f"{undefined} a draw is NaN or infinite.")
         return np.where(varies == 1, values, np.nan)[()]
 
     result = _each_array(estimate, draws)
-    for reason in sorted(reasons):
-        warnings.warn(f"{name} is NaN because {reason}.", SamplingWarning, stacklevel=3)
+    for message in sorted(messages):
+        warnings.warn(message, SamplingWarning, stacklevel=3)
     return result
 
 

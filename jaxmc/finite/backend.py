@@ -5,6 +5,7 @@ tracing are computed by the same code in jax.numpy, in their own precision.
 """
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -160,6 +161,17 @@ def log(value: Array) -> Array:
     """The logarithm, with no warning at 0 and a derivative of 0 there."""
     xp = namespace(value)
     return xp.where(value == 0, -np.inf, xp.log(xp.where(value == 0, 1, value)))
+
+
+def largest_log(dtype: Any) -> float:
+    """The log of a number that is safely below overflow."""
+    return math.log(np.finfo(dtype).max) - 1
+
+
+def bounded_exp(logs: Array, share: float = 1.0) -> Array:
+    """exp, held to a `share` of the float's range, for a factor that is larger only where it meets a 0."""
+    xp = namespace(logs)
+    return xp.exp(xp.minimum(logs, share * largest_log(logs.dtype)))
 
 
 def log_sum(terms: Array, axis: int | None = None) -> Array:

@@ -1,6 +1,6 @@
 """Detailed balance, and chains made from other chains."""
 
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 import scipy
@@ -9,13 +9,11 @@ from jaxmc.core import arguments
 from jaxmc.core.arguments import is_traced
 from jaxmc.core.module import Array
 from jaxmc.finite import stochastic
-from jaxmc.finite.backend import constant, defined, log, namespace, numerical
-from jaxmc.finite.base import Chain
+from jaxmc.finite.backend import bounded_exp, constant, defined, log, namespace, numerical
+from jaxmc.finite.base import AnyChain, Chain
 from jaxmc.finite.equilibrium import class_masses
 from jaxmc.finite.graph import Graph, along_tree
-from jaxmc.finite.sparse import Sparse, sources, with_data
-
-AnyChain = TypeVar("AnyChain", bound=Chain)
+from jaxmc.finite.sparse import Sparse, origins, with_data
 
 
 class Imbalance(NamedTuple):
@@ -38,12 +36,11 @@ def is_reversible(chain: Chain, *, rtol: float | None = None) -> Any:
 
 def balance_failures(chain: Chain, *, rtol: float | None = None, most: int = 100) -> list[Imbalance]:
     """The pairs of states that break detailed balance, up to `most` of them, the largest net flows first."""
-    closed, rows = chain._known_classes("balance_failures").closed, listed_rows(chain)
+    closed = chain._known_classes("balance_failures").closed
     if is_reversible(chain, rtol=rtol):
         return []
-    logs = constant(class_masses(chain, exact_logs=True).log_mass)
-    matrix = rows.entries if isinstance(rows, Sparse) else scipy.sparse.csr_array(constant(rows))
-    origin, destination = (ends[closed[sources(matrix)]] for ends in (sources(matrix), matrix.indices))
+    logs, matrix = constant(class_masses(chain, exact_logs=True).log_mass), chain._transitions()
+    origin, destination = (ends[closed[origins(matrix)]] for ends in (origins(matrix), matrix.indices))
     forward = logs[origin] + log(matrix[origin, destination])
     backward = logs[destination] + log(matrix[destination, origin])
     failing = np.flatnonzero(forward - backward > _tolerance(chain, rtol) / chain.num_states**0.5)
@@ -65,13 +62,13 @@ def reverse(chain: AnyChain) -> AnyChain:
     factor = defined(closed.all(), error)
     logs = class_masses(chain, exact_logs=True).log_mass
     if not isinstance(rows, Sparse):
-        return _derived(chain, rows.T * _ratio(logs - logs[:, None]) * factor)
+        return _derived(chain, rows.T * bounded_exp(logs - logs[:, None]) * factor)
     back = rows.T.entries
-    back = with_data(back, back.data * _ratio(logs[back.indices] - logs[sources(back)]))
+    back = with_data(back, back.data * bounded_exp(logs[back.indices] - logs[origins(back)]))
     if rows.leave is None:
         return _derived(chain, back)
     outflow = np.exp(logs) * rows.leave
-    flipped = Sparse(back, rows.land * _ratio(np.log(outflow.sum()) - logs), outflow / outflow.sum())
+    flipped = Sparse(back, rows.land * bounded_exp(np.log(outflow.sum()) - logs), outflow / outflow.sum())
     return chain._of(flipped, chain._labels, chain._rounding)
 
 
@@ -101,9 +98,9 @@ def metropolis(
     elif states is not None:
         proposal = proposal.replace(states=states)
     logs, factor = _log_weights(proposal._labels.values("weights", weights), log)
-    rows = proposal._dense("metropolis", 5) if is_traced(logs) else listed_rows(proposal)
+    rows = proposal._dense("metropolis", 5) if is_traced(logs) else proposal._listed_rows()
     if isinstance(rows, Sparse):
-        origin, destination, tried = sources(rows.entries), rows.entries.indices, rows.entries.data
+        origin, destination, tried = origins(rows.entries), rows.entries.indices, rows.entries.data
         accepted = _accepted(tried, rows[destination, origin], logs[origin], logs[destination])
         staying = np.bincount(origin, tried - accepted, len(rows))
         return _derived(proposal, with_data(rows.entries, accepted) + scipy.sparse.diags_array(staying))
@@ -118,12 +115,12 @@ def potential(chain: Chain, rtol: float | None = None) -> tuple[Array, Array]:
     """
 
     def compute() -> tuple[Array, Array]:
-        label, parent, rows = chain._classes.label, chain._cycles.parent, listed_rows(chain)
+        label, parent, rows = chain._classes.label, chain._cycles.parent, chain._listed_rows()
         if isinstance(chain._rows, Sparse) and not isinstance(rows, Sparse):
             parent = Graph(rows > 0).cycles().parent  # A tree that avoids the hub.
         if not isinstance(rows, Sparse):
             return _dense_potential(constant(rows), label, parent, _tolerance(chain, rtol))
-        logs, origin, destination = _tree_logs(rows, parent), sources(rows.entries), rows.entries.indices
+        logs, origin, destination = _tree_logs(rows, parent), origins(rows.entries), rows.entries.indices
         flows = rows.entries.data, rows[destination, origin]
         failing = _unbalanced(*flows, logs[origin], logs[destination], _tolerance(chain, rtol))
         failing &= label[origin] == label[destination]
@@ -152,7 +149,7 @@ def _unbalanced(forward: Array, backward: Array, here: Array, there: Array, rtol
     """Whether the flow forward is the larger by more than `rtol`, and the rounding of the log weights."""
     allowed = rtol + 16 * np.finfo(here.dtype).eps * abs(here)
     with np.errstate(all="ignore"):
-        returned = backward * _ratio(there - here)
+        returned = backward * bounded_exp(there - here)
     return forward - returned > allowed * forward
 
 
@@ -160,7 +157,7 @@ def _unbalanced(forward: Array, backward: Array, here: Array, there: Array, rtol
 def _accepted(tried: Array, returned: Array, here: Array, there: Array) -> Array:
     xp = namespace(tried, here)
     dead = here == -np.inf
-    return xp.minimum(tried, xp.where(dead, 2, returned * _ratio(there - xp.where(dead, 0, here))))
+    return xp.minimum(tried, xp.where(dead, 2, returned * bounded_exp(there - xp.where(dead, 0, here))))
 
 
 def _log_weights(weights: Array, are_logs: bool) -> tuple[Array, Array]:
@@ -170,22 +167,8 @@ def _log_weights(weights: Array, are_logs: bool) -> tuple[Array, Array]:
     return weights if are_logs else log(weights), factor
 
 
-def _ratio(log_ratio: Array) -> Array:
-    """exp, kept finite: it only gets that large where the entry that it multiplies is 0."""
-    xp = namespace(log_ratio)
-    return xp.exp(xp.minimum(log_ratio, np.log(np.finfo(log_ratio.dtype).max).item() - 1))
-
-
 def _tolerance(chain: Chain, rtol: float | None) -> float:
     return max(1e-10, 100 * chain._rounding) if rtol is None else float(arguments.fraction("rtol", rtol))
-
-
-def listed_rows(chain: Chain) -> Any:
-    """The rows, in a form that lists every possible transition."""
-    rows = chain._rows
-    return (
-        chain._dense("Detailed balance with teleports") if getattr(rows, "leave", None) is not None else rows
-    )
 
 
 def _derived(chain: AnyChain, matrix: Any) -> AnyChain:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import field
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +17,8 @@ from jaxmc.finite.backend import constant, defined, namespace
 from jaxmc.finite.graph import Classes, Cycles, Graph, ask
 from jaxmc.finite.labels import Labels
 from jaxmc.finite.sparse import Sparse, check_dense
+
+AnyChain = TypeVar("AnyChain", bound="Chain")
 
 
 def remembered(method: Callable[[Any], Any]) -> property:
@@ -147,6 +149,16 @@ class Chain(Kernel):
         if not is_traced(rows):
             check_dense(purpose, len(rows), copies)
         return rows
+
+    def _listed_rows(self) -> Any:
+        """The rows, in a form that lists every possible transition, teleports included."""
+        teleports = getattr(self._rows, "leave", None) is not None
+        return self._dense("Listing the teleports") if teleports else self._rows
+
+    def _transitions(self) -> Any:
+        """The same as a CSR array."""
+        rows = self._listed_rows()
+        return rows.entries if isinstance(rows, Sparse) else scipy.sparse.csr_array(constant(rows))
 
     def _as_dense(self, purpose: str) -> Self:
         """The same chain, with its matrix as an array."""

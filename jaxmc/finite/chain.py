@@ -17,7 +17,6 @@ from jaxmc.finite import (
     walk,
 )
 from jaxmc.finite.base import Chain
-from jaxmc.finite.sparse import Sparse
 
 
 class MarkovChain(Chain):
@@ -35,11 +34,7 @@ class MarkovChain(Chain):
     def __init__(self, matrix: Any, states: Iterable[Hashable] | None = None) -> None:
         super().__init__(matrix, states)  # Written out, or the dataclass machinery would make its own.
 
-    def __repr__(self) -> str:
-        shown = ", ".join(map(repr, self.states[:6])) + ", ..." * (self.num_states > 6)
-        kind = "sparse, " * isinstance(self._stored, Sparse)
-        return f"<MarkovChain: {kind}{self.num_states:,} states: {shown}>"
-
+    __repr__ = display.text
     _repr_html_ = display.html
 
     from_weights: ClassVar[Any] = classmethod(sources.from_weights)

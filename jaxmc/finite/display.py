@@ -1,4 +1,4 @@
-"""A chain in a notebook."""
+"""A chain at the prompt and in a notebook."""
 
 import numpy as np
 
@@ -9,6 +9,12 @@ from jaxmc.finite.sparse import Sparse
 
 MOST_STATES = 12
 """About as many columns as fit the width of a notebook."""
+
+
+def text(chain: Chain) -> str:
+    """One line, with the first few labels."""
+    shown = ", ".join(map(repr, chain.states[:6])) + ", ..." * (chain.num_states > 6)
+    return f"<{_title(chain)}: {shown}>"
 
 
 def html(chain: Chain) -> str | None:
@@ -23,6 +29,9 @@ def html(chain: Chain) -> str | None:
         [label, *(f"{chance:.3g}" for chance in row)]
         for label, row in zip(labels, np.reshape(corner, (shown, shown)), strict=True)
     ]
-    title = f"MarkovChain: {'sparse, ' * isinstance(rows, Sparse)}{chain.num_states:,} states"
-    title += f", of which the first {shown} are shown" * (shown < chain.num_states)
+    title = _title(chain) + f", of which the first {shown} are shown" * (shown < chain.num_states)
     return markup.paragraphs([title]) + markup.table(["from \\ to", *labels], body)
+
+
+def _title(chain: Chain) -> str:
+    return f"MarkovChain: {'sparse, ' * isinstance(chain._stored, Sparse)}{chain.num_states:,} states"

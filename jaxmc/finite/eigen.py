@@ -16,8 +16,11 @@ import numpy as np
 from jaxmc.core.arguments import is_traced
 from jaxmc.core.host import serial_blas
 from jaxmc.core.module import Array
-from jaxmc.finite.backend import constant, namespace, numerical, repeat, when, while_any
-from jaxmc.finite.evolution import compose
+from jaxmc.finite.backend import bounded_exp, constant, namespace, numerical, repeat, when, while_any
+from jaxmc.finite.stochastic import compose
+
+SCALE_RANGE = 0.6
+"""Scales are square roots of ratios. They need half of the float's range, and products need the rest."""
 
 THREADED_STATES = 48
 """From this size, the two solves of a matrix that is not symmetric are worth a thread each."""
@@ -73,9 +76,10 @@ def spectrum(matrix: Array, shape: Shape, count: int, vectors: bool) -> Spectrum
     # Undo the scaling such that each right vector's largest entry is 1, and nothing overflows on the way.
     sizes = xp.log(abs(constant(right))) - log_scale
     largest = (sizes >= sizes.max(0) - 1e-6).argmax(0)
-    pivot, stretch = right[largest, np.arange(count)], _bounded_exp(shape.log_scale[largest] - log_scale)
-    left = left * pivot * _bounded_exp(log_scale - shape.log_scale[largest])
-    return Spectrum(values, gaps, errors, right / pivot * stretch, left.T)
+    pivot, log_stretch = right[largest, np.arange(count)], shape.log_scale[largest] - log_scale
+    right = right / pivot * bounded_exp(log_stretch, SCALE_RANGE)
+    left = left * pivot * bounded_exp(-log_stretch, SCALE_RANGE)
+    return Spectrum(values, gaps, errors, right, left.T)
 
 
 def by_modulus(values: Array) -> Array:
@@ -187,15 +191,9 @@ def _eigenvalues(matrix: Array) -> Array:
 
 def _scaled(matrix: Array, shape: Shape) -> Array:
     def scale() -> Array:
-        return matrix * _bounded_exp(shape.log_scale[:, None] - shape.log_scale)
+        return matrix * bounded_exp(shape.log_scale[:, None] - shape.log_scale, SCALE_RANGE)
 
     return when(shape.log_scale.any(), scale, lambda: matrix)
-
-
-def _bounded_exp(logs: Array) -> Array:
-    """A factor this large only meets entries whose product with it is 0 or negligible."""
-    xp = namespace(logs)
-    return xp.exp(xp.minimum(logs, 0.6 * np.log(np.finfo(logs.dtype).max).item()))
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0, 1))

@@ -13,7 +13,18 @@ import scipy
 
 from jaxmc.core.arguments import is_traced
 from jaxmc.core.module import Array
-from jaxmc.finite.backend import checked, constant, divide, log, namespace, put, repeat, when
+from jaxmc.finite.backend import (
+    bounded_exp,
+    checked,
+    constant,
+    divide,
+    largest_log,
+    log,
+    namespace,
+    put,
+    repeat,
+    when,
+)
 
 LEAF = 32
 """Blocks up to this size are eliminated one state at a time, and larger ones by matrix products."""
@@ -66,9 +77,8 @@ def triangular(packed: Array, right: Array, lower: bool, transpose: bool = False
         packed = packed + xp.diag(pivots == 0)
     if xp is np:
         flags = {"lower": not lower, "trans_a": not transpose, "diag": not lower}
-        return scipy.linalg.blas.dtrsm(1.0, packed.T, right.reshape(len(right), -1), **flags).reshape(
-            right.shape
-        )
+        columns = scipy.linalg.blas.dtrsm(1.0, packed.T, right.reshape(len(right), -1), **flags)
+        return columns.reshape(right.shape)
     return jax.scipy.linalg.solve_triangular(packed, right, int(transpose), lower, unit_diagonal=not lower)
 
 
@@ -88,7 +98,7 @@ def accumulate(packed: Array, costs: Array) -> Array:
     def careful(packed: Array, costs: Array) -> Array:
         upper = (xp.triu(packed, 1) + xp.eye(len(packed), dtype=packed.dtype))[::-1, ::-1]
         logs = log_substitute(upper, log_substitute(packed, log(costs))[::-1])[::-1]
-        huge = logs >= np.log(np.finfo(logs.dtype).max) - 1
+        huge = logs >= largest_log(logs.dtype)
         return xp.where(huge, np.inf, xp.exp(xp.where(huge, 0, logs)))
 
     return checked(quick, careful, packed, costs)
@@ -108,14 +118,13 @@ def average(weights: Array, values: Array) -> Array:
 def log_substitute(lower: Array, log_right: Array) -> Array:
     """The log of the solution of a lower triangular system, so that it can span any range."""
     xp = namespace(lower, log_right)
-    index, largest = xp.arange(len(lower)), np.log(np.finfo(lower.dtype).max) - 1
+    index = xp.arange(len(lower))
 
     def step(k: Any, logs: Array) -> Array:
         weights = xp.where(index < k, -lower[k], index == k)
         top = xp.where(weights > 0, log(constant(weights)) + constant(logs), -np.inf).max()
         usable = xp.isfinite(top) & (lower[k, k] > 0)
-        exponents = xp.minimum(xp.where(usable & (logs < np.inf), logs - top, 0), largest)
-        total = xp.where(usable, weights @ xp.exp(exponents), 1)
+        total = xp.where(usable, weights @ bounded_exp(xp.where(usable & (logs < np.inf), logs - top, 0)), 1)
         value = top + xp.log(total) - xp.log(xp.where(usable, lower[k, k], 1))
         return put(logs, k, xp.where(usable | (top == -np.inf), value, np.inf))
 
@@ -149,9 +158,8 @@ def _by_lapack(rates: np.ndarray, exits: np.ndarray, free: np.ndarray | None) ->
     factors, swaps, singular = scipy.linalg.lapack.dgetrf(matrix.T, overwrite_a=True)
     if singular or (swaps != np.arange(size)).any() or not (factors.diagonal() > 0).all():
         return None
-    imbalance = scipy.linalg.blas.dtrmv(
-        factors, np.ones(size), lower=1, trans=1, diag=1
-    ) - scipy.linalg.blas.dtrsv(factors, exits, trans=1)
+    row_sums = scipy.linalg.blas.dtrmv(factors, np.ones(size), lower=1, trans=1, diag=1)
+    imbalance = row_sums - scipy.linalg.blas.dtrsv(factors, exits, trans=1)
     return factors.T if abs(imbalance).sum() <= PIVOT_ERROR * size else None
 
 
@@ -159,6 +167,5 @@ def _product(left: Array, right: Array) -> Array:
     if is_traced((left, right)):
         return left @ right
     # SciPy's BLAS, like the solves: NumPy has its own, and their idle threads would spin against each other.
-    return scipy.linalg.blas.dgemm(1.0, right.reshape(len(right), -1).T, left.T).T.reshape(
-        len(left), *right.shape[1:]
-    )
+    product = scipy.linalg.blas.dgemm(1.0, right.reshape(len(right), -1).T, left.T).T
+    return product.reshape(len(left), *right.shape[1:])

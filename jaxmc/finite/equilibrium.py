@@ -13,7 +13,7 @@ from jaxmc.finite.graph import Graph
 from jaxmc.finite.masses import Masses
 from jaxmc.finite.reduction import Reduction
 from jaxmc.finite.remainder import beyond_range
-from jaxmc.finite.sparse import Sparse, sources
+from jaxmc.finite.sparse import Sparse, origins
 from jaxmc.finite.stopping import Stopping
 
 SMALL_CLASS = 200
@@ -63,7 +63,7 @@ def entropy_rate(chain: Chain) -> Array:
         xp = namespace(rows)
         moves = xp.where(np.eye(len(rows), dtype=bool), 0, rows)
         return law @ (_surprise(moves).sum(1) + _surprise_of_staying(rows.diagonal(), moves.sum(1)))
-    origin, destination = sources(rows.entries), rows.entries.indices
+    origin, destination = origins(rows.entries), rows.entries.indices
     moving = origin != destination
     origin, destination, stored = origin[moving], destination[moving], rows.entries.data[moving]
     leave, land = (np.zeros(len(rows)),) * 2 if rows.leave is None else (rows.leave, rows.land)

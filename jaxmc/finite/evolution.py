@@ -17,6 +17,7 @@ from jaxmc.finite.equilibrium import stationary
 from jaxmc.finite.labels import Labels
 from jaxmc.finite.sequences import as_sequences
 from jaxmc.finite.sparse import Sparse
+from jaxmc.finite.stochastic import compose
 from jaxmc.finite.structure import num_unit_eigenvalues
 
 MOST_WORK = 1e13
@@ -114,12 +115,6 @@ def mixing_time(chain: Chain, eps: float = 0.25, start: Any = None) -> Any:
     if is_traced(found):
         return chain._answer(jnp.where(mixes, found, jnp.inf), factor)
     return int(found) if math.isfinite(found) else math.inf
-
-
-def compose(first: Array, second: Array) -> Array:
-    """One after the other. Rows are rescaled, since squaring would double their rounding error each time."""
-    product = first @ second
-    return product / product.sum(-1, keepdims=True)
 
 
 def _binary(num_steps: Any) -> tuple[Array, Array]:

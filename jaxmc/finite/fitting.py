@@ -10,12 +10,11 @@ import scipy
 from jaxmc.core import arguments
 from jaxmc.core.memory import check_fits
 from jaxmc.finite.backend import log
-from jaxmc.finite.balance import AnyChain
-from jaxmc.finite.base import Chain
+from jaxmc.finite.base import AnyChain, Chain
 from jaxmc.finite.labels import Labels
 from jaxmc.finite.sequences import Observations, observe
 from jaxmc.finite.sources import DeadEnds, dead_end_error, dense_if_small, from_weights
-from jaxmc.finite.sparse import check_dense, sources, with_data
+from jaxmc.finite.sparse import check_dense, origins, with_data
 from jaxmc.finite.walk import paths_from
 
 
@@ -174,15 +173,15 @@ def _reversible_flows(counts: Any, labels: Labels) -> Any:
     a convex function, which Newton's method does in a few steps where the usual fixed point needs thousands.
     """
     label = scipy.sparse.csgraph.connected_components(counts, connection="strong")[1]
-    if (one_way := label[sources(counts)] != label[counts.indices]).any():
-        here, there = labels.listed([sources(counts)[one_way][0], counts.indices[one_way][0]])
+    if (one_way := label[origins(counts)] != label[counts.indices]).any():
+        here, there = labels.listed([origins(counts)[one_way][0], counts.indices[one_way][0]])
         raise ValueError(
             f"The data lead from {here!r} to {there!r} and never back, so no reversible chain fits best. "
             "Give a prior above 0, or keep only the data within one communicating class."
         )
-    moves = with_data(counts, counts.data * (sources(counts) != counts.indices))
+    moves = with_data(counts, counts.data * (origins(counts) != counts.indices))
     both, left = (moves + moves.T).tocsr(), moves.sum(1)
-    origin, size, level = sources(both), len(labels), np.zeros(len(labels))
+    origin, size, level = origins(both), len(labels), np.zeros(len(labels))
 
     def excess(level: np.ndarray) -> tuple[np.ndarray, np.ndarray, float]:
         share = scipy.special.expit(level[origin] - level[both.indices])

@@ -11,7 +11,7 @@ import scipy
 
 from jaxmc.core.arguments import is_traced
 from jaxmc.core.module import Array
-from jaxmc.finite.sparse import Sparse, sources, with_data
+from jaxmc.finite.sparse import Sparse, origins, with_data
 
 WITNESS_DEGREE = 32
 """A dense pattern is first tried with this many entries a row. If they make it ergodic, it is."""
@@ -122,7 +122,7 @@ class Graph:
         closed = np.ones(count, bool)
         if count > 1:
             label = np.argsort(np.argsort(np.unique(label, return_index=True)[1])).astype(np.int32)[label]
-            origin = label[sources(edges)]
+            origin = label[origins(edges)]
             closed[origin[origin != label[edges.indices]]] = False
         return label, closed[label]
 
@@ -131,11 +131,11 @@ class Graph:
         if self._is_star:
             return Cycles(np.zeros(self.size, np.int32), np.ones(self.size, np.int32))
         label, _ = self.components
-        edges = with_data(self._edges, label[sources(self._edges)] == label[self._edges.indices])
+        edges = with_data(self._edges, label[origins(self._edges)] == label[self._edges.indices])
         first = _mask(np.unique(label, return_index=True)[1], label)
         parent = np.where(first, np.arange(len(label)), _search(edges, first)[1]).astype(np.int32)
         depth = along_tree(parent, (~first & (parent < self.size)).astype(np.int32))
-        origin, period = sources(edges), np.zeros(len(label), np.int32)
+        origin, period = origins(edges), np.zeros(len(label), np.int32)
         np.gcd.at(period, label[origin], depth[origin] + (origin < self.size) - depth[edges.indices])
         return Cycles(parent, period[label])
 

@@ -12,7 +12,7 @@ import scipy
 
 from jaxmc.finite.backend import log
 from jaxmc.finite.remainder import Remainder
-from jaxmc.finite.sparse import sources
+from jaxmc.finite.sparse import origins
 
 LEAST_PROGRESS = 0.02
 """A round must remove this share of the states."""
@@ -46,7 +46,7 @@ class Reduction:
 
     def __init__(self, matrix: Any, stop: np.ndarray | None = None) -> None:
         self.size = sink = matrix.shape[0]
-        origin, destination = sources(matrix), matrix.indices
+        origin, destination = origins(matrix), matrix.indices
         moves, alive = origin != destination, np.ones(sink, bool)
         if stop is not None:
             moves, alive, destination = (

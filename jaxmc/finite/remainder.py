@@ -13,7 +13,7 @@ import scipy
 from jaxmc.finite import elimination, masses
 from jaxmc.finite.backend import log
 from jaxmc.finite.graph import Graph
-from jaxmc.finite.sparse import sources
+from jaxmc.finite.sparse import origins
 
 DENSE_STATES = 1000
 """Up to this many states, all are cores."""
@@ -118,7 +118,7 @@ class _Inner:
     def wells(self) -> np.ndarray:
         """The states that are visited more than their neighbours and left late, most visited first."""
         visits = abs(self._approximate(np.ones(len(self.times)), True, 1e-3))
-        origin, destination = sources(self.jumps), self.jumps.indices
+        origin, destination = origins(self.jumps), self.jumps.indices
         peak = self.times >= min(self.limit, self.times.max())
         peak[np.where(visits[origin] < visits[destination], origin, destination)] = False
         peak[self.times.argmax()] |= not peak.any()
@@ -127,7 +127,7 @@ class _Inner:
     def solve(self, right: np.ndarray, transpose: bool = False) -> np.ndarray:
         """Refine a solution until each component's residual is small beside that component."""
         jumps = self.jumps.T if transpose else self.jumps
-        terms = np.bincount(self.jumps.indices if transpose else sources(self.jumps), minlength=len(right))
+        terms = np.bincount(self.jumps.indices if transpose else origins(self.jumps), minlength=len(right))
         tolerance = np.maximum(1e-11 / self.longest, float(np.finfo(np.longdouble).eps) * (4 + terms))
         unit, solution = right.max(), np.zeros(len(right), np.longdouble)
         for _ in range(100):  # Each pass gains several digits, in the components that are still wrong.
@@ -163,7 +163,7 @@ def band(matrix: Any) -> tuple[np.ndarray, int]:
     """An order of the states that keeps the entries near the diagonal, and how far they then are."""
     order = scipy.sparse.csgraph.reverse_cuthill_mckee(matrix)
     place = np.argsort(order)
-    return order, int(abs(place[sources(matrix)] - place[matrix.indices]).max(initial=0))
+    return order, int(abs(place[origins(matrix)] - place[matrix.indices]).max(initial=0))
 
 
 def fills_little(matrix: Any) -> bool:

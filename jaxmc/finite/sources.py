@@ -10,8 +10,7 @@ from jaxmc.core import arguments
 from jaxmc.core.arguments import is_traced
 from jaxmc.finite import stochastic
 from jaxmc.finite.backend import constant, defined, namespace
-from jaxmc.finite.balance import AnyChain, listed_rows
-from jaxmc.finite.base import Chain
+from jaxmc.finite.base import AnyChain, Chain
 from jaxmc.finite.labels import Labels, encode
 from jaxmc.finite.sparse import Sparse, check_dense
 
@@ -119,8 +118,7 @@ def from_graph(
 def to_edges(chain: Chain) -> list[tuple[Any, Any, float]]:
     """(source, target, probability) for each possible transition."""
     chain._known_classes("to_edges")
-    rows = listed_rows(chain)
-    entries = scipy.sparse.coo_array(rows.entries if isinstance(rows, Sparse) else constant(rows))
+    entries = chain._transitions().tocoo()
     return list(zip(*map(chain._labels.listed, entries.coords), entries.data.tolist(), strict=True))
 
 
@@ -164,9 +162,8 @@ def _columns(edges: Any) -> tuple[Any, Any]:
             "For an adjacency matrix, use from_weights."
         )
     if hasattr(edges, "columns") and edges.shape[1] in (2, 3):
-        return edges.iloc[:, :2].to_numpy().ravel(), edges.iloc[:, 2].to_numpy() if edges.shape[
-            1
-        ] == 3 else None
+        weights = edges.iloc[:, 2].to_numpy() if edges.shape[1] == 3 else None
+        return edges.iloc[:, :2].to_numpy().ravel(), weights
     if hasattr(edges, "__array__"):
         edges = np.asarray(edges)
         if edges.ndim != 2 or edges.shape[1] not in (2, 3):

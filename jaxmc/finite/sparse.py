@@ -80,7 +80,7 @@ def check_dense(purpose: str, size: int, copies: int) -> None:
     )
 
 
-def sources(matrix: Any) -> np.ndarray:
+def origins(matrix: Any) -> np.ndarray:
     """The row of each stored entry of a CSR array."""
     return np.repeat(np.arange(matrix.shape[0], dtype=matrix.indices.dtype), np.diff(matrix.indptr))
 

@@ -9,7 +9,7 @@ import scipy
 from jaxmc.core.host import serial_blas
 from jaxmc.finite.eigen import Spectrum, by_modulus
 from jaxmc.finite.remainder import band, factorise, fills_little
-from jaxmc.finite.sparse import Sparse, sources
+from jaxmc.finite.sparse import Sparse, origins
 
 SPARES = (4, 16, 64)
 """Extra eigenvalues are sought, so that a tie, or a cluster nearer the circle than SHIFT, is found whole."""
@@ -71,7 +71,7 @@ def general(rows: Sparse, laws: Any, absorbed: Any, count: int, real: bool) -> S
     values, right = values[keep], right[:, keep]
     left = np.linalg.pinv(left.T @ right, rcond=1e-10) @ left.T
     # 1 - λ from differences between neighbours, which do not cancel against the diagonal.
-    entries, origin = rows.entries, sources(rows.entries)
+    entries, origin = rows.entries, origins(rows.entries)
     drift = np.array(
         [
             (u[origin] * entries.data) @ (v[origin] - v[entries.indices])
@@ -130,9 +130,8 @@ def _search(
     restarts = min(int(MOST_WORK / BASIS / (times * rows.entries.nnz + 4 * BASIS * len(rows))) + 1, 300)
     try:
         (found, vectors), missed = arnoldi(rows.__matmul__, wanted, restarts, times), 0.0
-    except (
-        scipy.sparse.linalg.ArpackNoConvergence
-    ):  # They are too crowded to separate. Settle for an estimate.
+    except scipy.sparse.linalg.ArpackNoConvergence:
+        # They are too crowded to separate. Settle for an estimate.
         for _ in range(100):
             start = deflated(rows.__matmul__, start / np.linalg.norm(start))
         (found, vectors), missed = arnoldi(rows.__matmul__, wanted, 20, times, tolerance=2), np.inf

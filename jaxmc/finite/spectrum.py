@@ -15,8 +15,8 @@ from jaxmc.finite.balance import potential, reverse
 from jaxmc.finite.base import Chain
 from jaxmc.finite.eigen import Shape, Spectrum
 from jaxmc.finite.equilibrium import class_masses, stationary
-from jaxmc.finite.evolution import compose
 from jaxmc.finite.sparse import Sparse
+from jaxmc.finite.stochastic import compose
 from jaxmc.finite.stopping import Stopping
 from jaxmc.finite.structure import num_unit_eigenvalues
 
@@ -159,10 +159,9 @@ def leading(chain: Chain, count: int, vectors: bool = False) -> Spectrum:
         shape = Shape(
             chain._classes.label, xp.where(balanced, logs / 2, 0), balanced.all(), num_unit_eigenvalues(chain)
         )
-        safe = (
-            xp.where(xp.isnan(matrix), 0, matrix) if is_traced(chain._graph) else matrix
-        )  # LAPACK may not end on NaN.
-        return eigen.spectrum(safe, shape, count=count, vectors=vectors)
+        if is_traced(chain._graph):  # LAPACK may not end on NaN.
+            matrix = xp.where(xp.isnan(matrix), 0, matrix)
+        return eigen.spectrum(matrix, shape, count=count, vectors=vectors)
 
     found = chain._once(("spectrum", count, vectors), compute)
     factor = _trusted(constant(found.errors), "eigenvector" if vectors else "eigenvalue")

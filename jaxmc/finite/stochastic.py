@@ -11,7 +11,7 @@ from jaxmc.core.arguments import is_traced
 from jaxmc.core.module import Array
 from jaxmc.finite.backend import constant, defined, namespace, when
 from jaxmc.finite.labels import Labels
-from jaxmc.finite.sparse import Sparse, sources, with_data
+from jaxmc.finite.sparse import Sparse, origins, with_data
 
 SUM_ERROR = 1e-5
 """How far any row's sum may be from 1. It covers float32."""
@@ -49,7 +49,7 @@ def square(name: str, matrix: Any, states: Any) -> tuple[Any, Labels, float]:
     if scipy.sparse.issparse(matrix):
         matrix = scipy.sparse.csr_array(matrix, dtype=float, copy=True)
         matrix.sum_duplicates()
-        rows, columns = sources(matrix), matrix.indices
+        rows, columns = origins(matrix), matrix.indices
         data = not_negative(name, matrix.data, rounding, lambda k: labels.listed([rows[k], columns[k]]))
         return with_data(matrix, data), labels, rounding
     if is_traced(matrix):  # `scaled` checks the signs, in the same pass as its division.
@@ -74,12 +74,18 @@ def stochastic(matrix: Any, labels: Labels) -> Any:
 def scaled(matrix: Any, totals: Array) -> Any:
     """A chain's rows, from a matrix and its row sums."""
     if scipy.sparse.issparse(matrix):
-        return Sparse(with_data(matrix, matrix.data / totals[sources(matrix)]))
+        return Sparse(with_data(matrix, matrix.data / totals[origins(matrix)]))
     if not is_traced(matrix):
         return matrix / totals[:, None]
     known = constant(matrix)
     sound = (known.min() >= -ROUNDINGS * jnp.finfo(known.dtype).eps) & jnp.isfinite(totals).all()
     return (matrix - jnp.minimum(known, 0)) / (totals * defined(sound, ValueError))[:, None]
+
+
+def compose(first: Array, second: Array) -> Array:
+    """One after the other. Rows are rescaled, since squaring would double their rounding error each time."""
+    product = first @ second
+    return product / product.sum(-1, keepdims=True)
 
 
 def distribution(name: str, value: Any, labels: Labels) -> Array:
