@@ -54,11 +54,8 @@ def monte_carlo(
 
 
 def _check_tails(deviations: np.ndarray) -> None:
-    if (
-        len(deviations) >= 1000
-        and (shape := max(map(tail_shape, deviations.T), default=0))
-        > HEAVY_TAIL + 3 / len(deviations) ** 0.25
-    ):
+    shape = max(map(tail_shape, deviations.T), default=0) if len(deviations) >= 1000 else 0
+    if shape > HEAVY_TAIL + 3 / len(deviations) ** 0.25:
         warnings.warn(
             f"f has so heavy a tail (Pareto shape {shape:.2f}) that its variance is probably infinite. The "
             "standard error is then too small, and from a shape of 1 there is no mean.",

@@ -1,32 +1,38 @@
 """Independent draws in compiled batches, brought to the host."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import jax
 import numpy as np
 
 from jaxmc.core import arguments
+from jaxmc.core.memory import check_draws_fit
 from jaxmc.core.module import PyTree
 from jaxmc.core.noise import chain_keys, scramble, step_key
 from jaxmc.core.target import Target
+from jaxmc.direct.program import traced
 
 BATCH_NUMBERS = 2**18
 """About how many numbers a batch returns."""
 
 
-def batches(draw: Callable[[jax.Array], PyTree], key: jax.Array, total: int) -> Iterator[PyTree]:
-    """`draw(key)` for `total` keys, in pieces with a leading axis."""
+def batches(draw: Callable[..., PyTree], key: jax.Array, total: int, kept: int = 0) -> Iterator[PyTree]:
+    """`draw(key)` for `total` keys, in pieces with a leading axis. There must be room for `kept` of them."""
     words = arguments.generator(key).integers(2**32, size=2, dtype=np.uint32)
-    numbers = sum(
-        leaf.size for leaf in jax.tree.leaves(jax.eval_shape(lambda key: draw(key), jax.random.key(0)))
-    )
+    draw, shapes = traced(draw)
+    check_draws_fit(shapes, 1, kept)
+    numbers = sum(leaf.size for leaf in jax.tree.leaves(shapes))
     size = min(max(BATCH_NUMBERS // max(numbers, 1), 1), total)
-    batch = jax.jit(
-        lambda words, index: jax.vmap(draw)(chain_keys(step_key(scramble(words), index), (size,)))
-    )
     for index, done in enumerate(range(0, total, size)):
-        yield jax.tree.map(lambda leaf, left=total - done: np.asarray(leaf)[:left], batch(words, index))
+        batch = _batch(draw, words, index, size)
+        yield jax.tree.map(lambda leaf, left=total - done: np.asarray(leaf)[:left], batch)
+
+
+@partial(jax.jit, static_argnums=3)
+def _batch(draw: Callable[..., PyTree], words: jax.Array, index: int, size: int) -> PyTree:
+    return jax.vmap(lambda key: draw(key))(chain_keys(step_key(scramble(words), index), (size,)))
 
 
 def weighed(log_density: Any, args: Any, proposal: Any, log_proposal: Any) -> Callable[[jax.Array], Any]:

@@ -9,7 +9,6 @@ import numpy as np
 
 from jaxmc.core import arguments
 from jaxmc.core.estimate import Estimate
-from jaxmc.core.memory import check_draws_fit
 from jaxmc.core.module import PyTree
 from jaxmc.diagnostics.estimators import SamplingWarning
 from jaxmc.direct.batches import batches, joined, log_ratios, weighed
@@ -60,12 +59,9 @@ def importance_sample(
 
     Weights too heavy-tailed to trust give a `SamplingWarning`.
     """
-    draw, num_draws = (
-        weighed(log_density, args, proposal, log_proposal),
-        arguments.count("num_draws", num_draws, 2),
-    )
-    check_draws_fit(jax.eval_shape(draw, jax.random.key(0)), 1, num_draws)
-    draws, *densities = joined(list(batches(draw, key, num_draws)))
+    draw = weighed(log_density, args, proposal, log_proposal)
+    num_draws = arguments.count("num_draws", num_draws, least=2)
+    draws, *densities = joined(list(batches(draw, key, num_draws, kept=num_draws)))
     logs = log_ratios(*densities)
     if logs.max() == -np.inf:
         raise ValueError(f"None of {num_draws:,} proposals is inside the support of log_density.")

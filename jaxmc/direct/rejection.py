@@ -9,7 +9,6 @@ import jax
 import numpy as np
 
 from jaxmc.core import arguments
-from jaxmc.core.memory import check_draws_fit
 from jaxmc.core.module import PyTree
 from jaxmc.diagnostics.estimators import SamplingWarning
 from jaxmc.direct.batches import batches, joined, log_ratios, weighed
@@ -40,13 +39,10 @@ def rejection_sample(
     a `SamplingWarning`.
     """
     draw, rng = weighed(log_density, args, proposal, log_proposal), arguments.generator(key).spawn(1)[0]
-    log_bound, wanted = (
-        arguments.real_array("log_bound", log_bound, 0),
-        arguments.count("num_draws", num_draws),
-    )
-    check_draws_fit(jax.eval_shape(draw, jax.random.key(0)), 1, wanted)
+    log_bound = arguments.real_array("log_bound", log_bound, 0)
+    wanted, most = arguments.count("num_draws", num_draws), arguments.count("max_proposals", max_proposals)
     pieces, found, tried = [], 0, 0
-    for positions, target, proposed in batches(draw, key, arguments.count("max_proposals", max_proposals)):
+    for positions, target, proposed in batches(draw, key, most, kept=wanted):
         excess = log_ratios(target, proposed) - log_bound
         rounding = 8 * np.finfo(target.dtype).eps * (1 + abs(proposed) + abs(log_bound))
         if (excess > rounding).any():

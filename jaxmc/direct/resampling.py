@@ -13,6 +13,7 @@ from jaxmc.core.memory import check_draws_fit
 from jaxmc.core.module import PyTree
 from jaxmc.core.noise import chain_keys
 from jaxmc.diagnostics.estimators import ess
+from jaxmc.direct.program import traced
 
 PREDICTED_AT_ONCE = 256
 """Draws in a batch of `predict`. It bounds the memory of what the user's function computes on the way."""
@@ -40,7 +41,14 @@ def resample(
         raise ValueError(f"method must be 'multinomial' or 'systematic', but is {method!r}.")
     count = size if num_draws is None else arguments.count("num_draws", num_draws)
     check_draws_fit(jax.tree.map(lambda leaf: leaf[0, ...], draws), 1, count)
-    rows = systematic(logs, count, rng) if method == "systematic" else _rows_at(logs, rng.random(count))
+    if method == "systematic":
+        rows = systematic(logs, count, rng)
+    elif log_weights is None:
+        rows = (size * rng.random(count)).astype(np.intp)
+    else:
+        shares, rows = rng.random(count), np.empty(count, np.intp)
+        order = np.argsort(shares)  # Searches in order stay in the cache.
+        rows[order] = _rows_at(logs, shares[order])
     return jax.tree.map(lambda leaf: leaf[rows], draws)
 
 
@@ -66,15 +74,13 @@ def predict(
     arguments.function("simulate", simulate)
     arguments.key_words(key)
     shape = leading_shape("draws", draws, 2)
-    rows = jax.tree.map(lambda leaf: jnp.reshape(leaf, (-1, *leaf.shape[2:])), draws)
-    inputs = chain_keys(key, (math.prod(shape),)), rows
-    check_draws_fit(
-        jax.eval_shape(lambda inputs: simulate(*jax.tree.map(lambda x: x[0], inputs), *args), inputs),
-        shape[0],
-        shape[1],
-    )
-    results = jax.lax.map(lambda pair: simulate(*pair, *args), inputs, batch_size=PREDICTED_AT_ONCE)
-    return jax.tree.map(lambda leaf: leaf.reshape(*shape, *leaf.shape[1:]), results)
+    draws = jax.tree.map(jnp.asarray, draws)
+    position = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape[2:], leaf.dtype), draws)
+    simulate_one, shapes = traced(lambda key, position: simulate(key, position, *args), position)
+    check_draws_fit(shapes, shape[0], shape[1])
+    # Functions that compute the same may have different rules for their derivatives.
+    apply = _predicted if arguments.is_traced((simulate_one, draws)) else _predicted_compiled
+    return apply(simulate_one, draws, key, shape)
 
 
 def systematic(log_weights: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
@@ -91,6 +97,16 @@ def leading_shape(name: str, tree: PyTree, axes: int) -> tuple[int, ...]:
             f"Every leaf of {name} must be an array shaped {wanted}, but their shapes are {shapes[:8]}."
         )
     return shapes[0][:axes]
+
+
+def _predicted(simulate: Callable[..., PyTree], draws: PyTree, key: jax.Array, shape: Any) -> PyTree:
+    rows = jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:]), draws)
+    inputs = chain_keys(key, (math.prod(shape),)), rows
+    results = jax.lax.map(lambda pair: simulate(*pair), inputs, batch_size=PREDICTED_AT_ONCE)
+    return jax.tree.map(lambda leaf: leaf.reshape(*shape, *leaf.shape[1:]), results)
+
+
+_predicted_compiled = jax.jit(_predicted, static_argnums=3)
 
 
 def _rows_at(log_weights: np.ndarray, shares: np.ndarray) -> np.ndarray:

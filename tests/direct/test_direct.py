@@ -36,6 +36,27 @@ def test_a_mean_comes_with_its_central_limit_error():
         jaxmc.monte_carlo(jnp.log, jax.random.normal, key=KEY)
 
 
+def test_the_same_work_compiles_once_and_is_never_stale(compilations):
+    def mean(f):
+        return jaxmc.monte_carlo(f, lambda key: jnp.ones(2), key=KEY, num_draws=2).value
+
+    def shifted(shift):
+        return np.asarray(jaxmc.predict(lambda key, x: x + shift, np.zeros((1, 1, 2)), key=KEY))[0, 0]
+
+    for value in 1.0, 2.0:
+        table = np.full(2, value, np.float32)
+        compilations.clear()
+        assert (mean(lambda x, table=table: x * table) == value).all()
+        assert (shifted(table) == value).all()
+        assert value == 1 or not compilations
+        for hidden in (
+            lambda x, value=value: x * value,
+            jax.jit(lambda x, table=table: x * table),
+            lambda x, table=table: jax.pure_callback(lambda _: table, x, x, vmap_method="sequential"),
+        ):
+            assert (mean(hidden) == value).all()
+
+
 def test_rejection_is_exact_and_knows_its_rate():
     bound = np.log(2 * np.pi) - 0.5
     draws, rate, tried = jaxmc.rejection_sample(normal, *CAUCHY, bound, key=KEY, num_draws=100_000)

@@ -1,0 +1,53 @@
+"""A user's function as an argument of compiled code, which is compiled again only if the function changed."""
+
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import Literal, jaxprs_in_params
+
+from jaxmc.core.arguments import raw
+from jaxmc.core.module import PyTree
+
+
+def traced(function: Callable[..., PyTree], *shapes: PyTree) -> tuple[Callable[..., PyTree], PyTree]:
+    """`function(key, *rest)` as a pytree whose leaves are what it closes over, and the shapes it returns.
+
+    It is traced afresh, so it never uses the old value of a global variable.
+    """
+    key = jax.random.key(0, impl="threefry2x32")
+    closed, results = jax.make_jaxpr(lambda *given: function(*given), return_shape=True)(key, *shapes)
+    operations = _Operations(closed.jaxpr, jax.tree.structure(results))
+    return jax.tree_util.Partial(operations, list(map(jnp.asarray, closed.consts))), results
+
+
+class _Operations:
+    """A jaxpr that equals any other that computes the same, so that JAX finds its compiled program."""
+
+    def __init__(self, jaxpr: Any, structure: Any) -> None:
+        self.jaxpr, self.structure = jaxpr, structure
+        self.content = (structure, str(jaxpr), *_unprinted(jaxpr))
+
+    def __call__(self, constants: list[Any], *given: PyTree) -> PyTree:
+        return self.structure.unflatten(jax.core.eval_jaxpr(self.jaxpr, constants, *jax.tree.leaves(given)))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Operations) and self.content == other.content
+
+    def __hash__(self) -> int:
+        return hash(self.content)
+
+
+def _unprinted(jaxpr: Any) -> Iterator[Hashable]:
+    """What the text of a jaxpr may leave out: callbacks, exact numbers, and inner functions' arrays."""
+    for equation in jaxpr.eqns:
+        yield equation.params.get("callback")
+        values = [operand.val for operand in equation.invars if isinstance(operand, Literal)]
+        values += [
+            each for inner in jax.tree.leaves(equation.params) for each in getattr(inner, "consts", ())
+        ]
+        yield from (np.asarray(raw(value)).tobytes() for value in values)
+        for inner in jaxprs_in_params(equation.params):
+            yield from _unprinted(inner)
