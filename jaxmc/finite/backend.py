@@ -107,33 +107,34 @@ def checked(quick: Callable[..., tuple[Any, Array]], careful: Callable[..., Any]
     return chosen(*args)
 
 
-def in_cache(function: Callable[[Array], PyTree]) -> Callable[[Array], PyTree]:
-    """Under vmap on a CPU, take a batch of matrices in pieces.
+def in_cache(function: Callable[[Array], PyTree], many: Callable[[Array], PyTree]) -> Callable[..., PyTree]:
+    """`function` of a traced matrix. Under vmap its value is `many` of the batch, taken in pieces on a CPU.
 
-    Whole, its scratch arrays would fall out of the cache, and be mapped afresh on every call.
+    Whole, the scratch arrays would fall out of the cache, and be mapped afresh on every call.
     """
     pieces = jax.custom_batching.custom_vmap(function)
 
     @pieces.def_vmap
     def _(size: int, batched: Any, matrices: Array) -> tuple[PyTree, PyTree]:
         count = -(-size // -(-matrices.size // CACHED_ENTRIES))
-        shapes = jax.eval_shape(jax.vmap(function), matrices)
 
         def piece(index: Array, results: PyTree) -> PyTree:
             # The last piece overlaps the one before it, so that one program serves all.
             part = jax.lax.dynamic_slice_in_dim(matrices, index * count, count)
             store = functools.partial(jax.lax.dynamic_update_slice_in_dim, start_index=index * count, axis=0)
-            return jax.tree.map(store, results, jax.vmap(function)(part))
+            return jax.tree.map(store, results, many(part))
 
         if size <= count or jax.default_backend() != "cpu":
-            results = jax.vmap(function)(matrices)
+            results = many(matrices)
         else:
-            results = jax.lax.fori_loop(0, -(-size // count), piece, jax.tree.map(jnp.zeros_like, shapes))
-        return results, jax.tree.map(lambda _: True, shapes)
+            shapes = jax.eval_shape(many, matrices[:count])
+            blank = jax.tree.map(lambda leaf: jnp.zeros((size, *leaf.shape[1:]), leaf.dtype), shapes)
+            results = jax.lax.fori_loop(0, -(-size // count), piece, blank)
+        return results, jax.tree.map(lambda _: True, results)
 
     differentiable = jax.custom_jvp(lambda matrix: pieces(matrix))
     differentiable.defjvp(lambda primals, tangents: jax.jvp(function, primals, tangents))
-    return lambda matrix: differentiable(matrix) if is_traced(matrix) else function(matrix)
+    return differentiable
 
 
 def defined(condition: Array, error: Callable[[], Exception]) -> Array:

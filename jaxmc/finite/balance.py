@@ -9,7 +9,7 @@ from jaxmc.core import arguments
 from jaxmc.core.arguments import is_traced
 from jaxmc.core.module import Array
 from jaxmc.finite import stochastic
-from jaxmc.finite.backend import bounded_exp, constant, defined, log, namespace, numerical
+from jaxmc.finite.backend import bounded_exp, constant, defined, log, namespace, numerical, put
 from jaxmc.finite.base import AnyChain, Chain
 from jaxmc.finite.equilibrium import class_masses
 from jaxmc.finite.graph import Graph, along_tree
@@ -79,7 +79,8 @@ def lazy(chain: AnyChain, stay: float = 0.5) -> AnyChain:
         entries = (1 - stay) * rows.entries + float(stay) * scipy.sparse.eye_array(size)
         leave = None if rows.leave is None else (1 - stay) * rows.leave
         return chain._of(Sparse(entries, leave, rows.land), chain._labels, chain._rounding)
-    return _derived(chain, (1 - stay) * chain._dense("lazy", 3) + stay * np.eye(size, dtype=bool))
+    moving = (1 - stay) * chain._dense("lazy", 3)
+    return _derived(chain, put(moving, np.diag_indices(size), moving.diagonal() + stay))
 
 
 def metropolis(

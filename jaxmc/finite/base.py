@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import scipy
+from jax.extend.core import get_opaque_trace_state
 
 from jaxmc.core.arguments import is_traced
 from jaxmc.core.kernel import Kernel
@@ -51,6 +52,8 @@ class Chain(Kernel):
         if isinstance(rows, np.ndarray):
             rows.flags.writeable = False
         self._set(log_density=jnp.zeros_like, _stored=rows, _labels=labels, _rounding=rounding)
+        if is_traced(rows):
+            self._set(_scope=get_opaque_trace_state())
 
     def replace(self, **changes: Any) -> Self:
         """A copy with a new `matrix` or new `states`."""
@@ -94,12 +97,12 @@ class Chain(Kernel):
         return self._labels.of(indices)
 
     def _once(self, name: Hashable, compute: Callable[[], Any]) -> Any:
-        """`compute()`, which is kept unless it is traced: a tracer must not outlive its scope."""
+        """`compute()`, which is kept. A tracer is kept only if its scope is the one that made the chain."""
         memory = vars(self).setdefault("_memory", {})
         if name in memory:
             return memory[name]
         value = compute()
-        if not is_traced(value):
+        if not is_traced(value) or get_opaque_trace_state() == vars(self).get("_scope"):
             memory[name] = value
         return value
 

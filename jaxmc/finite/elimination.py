@@ -44,7 +44,7 @@ def stopped(matrix: Array, stop: Array, order: Array) -> Array:
     xp = namespace(matrix, stop, order)
     if is_traced(order) or (np.diff(order) != 1).any():
         matrix, stop = xp.asarray(matrix)[order[:, None], order], xp.asarray(stop)[order]
-    return factor(matrix, xp.where(stop, 1, _product(matrix, stop.astype(matrix.dtype))), ~stop)
+    return factor(matrix, xp.where(stop, 1, product(matrix, stop.astype(matrix.dtype))), ~stop)
 
 
 def factor(rates: Array, exits: Array, free: Array = None, leaf: int = 0) -> Array:
@@ -65,7 +65,7 @@ def factor(rates: Array, exits: Array, free: Array = None, leaf: int = 0) -> Arr
     first = factor(rates[:half, :half], exits[:half] + rates[:half, half:].sum(1), leaf=leaf)
     onward = triangular(first, xp.column_stack([rates[:half, half:], exits[:half]]), lower=True)
     inward = triangular(first, rates[half:, :half].T, lower=False, transpose=True).T
-    through = _product(inward, onward)
+    through = product(inward, onward)
     second = factor(rates[half:, half:] + through[:, :-1], exits[half:] + through[:, -1], leaf=leaf)
     return xp.block([[first, -onward[:, :-1]], [-inward, second]])
 
@@ -75,11 +75,15 @@ def triangular(packed: Array, right: Array, lower: bool, transpose: bool = False
     xp, pivots = namespace(packed, right), packed.diagonal()
     if lower and (xp is not np or not pivots.all()):
         packed = packed + xp.diag(pivots == 0)
-    if xp is np:
-        flags = {"lower": not lower, "trans_a": not transpose, "diag": not lower}
-        columns = scipy.linalg.blas.dtrsm(1.0, packed.T, right.reshape(len(right), -1), **flags)
-        return columns.reshape(right.shape)
-    return jax.scipy.linalg.solve_triangular(packed, right, int(transpose), lower, unit_diagonal=not lower)
+    if xp is not np:
+        return jax.scipy.linalg.solve_triangular(
+            packed, right, int(transpose), lower, unit_diagonal=not lower
+        )
+    if right.ndim == 1:
+        return scipy.linalg.blas.dtrsv(packed.T, right, lower=not lower, trans=not transpose, diag=not lower)
+    return scipy.linalg.blas.dtrsm(
+        1.0, packed.T, right, lower=not lower, trans_a=not transpose, diag=not lower
+    )
 
 
 def solve(packed: Array, right: Array) -> Array:
@@ -104,6 +108,16 @@ def accumulate(packed: Array, costs: Array) -> Array:
     return checked(quick, careful, packed, costs)
 
 
+def product(left: Array, right: Array) -> Array:
+    """left @ right. On the host it is SciPy's, like the solves: NumPy's threads would spin against those."""
+    if is_traced((left, right)):
+        return left @ right
+    if right.ndim == 2:
+        return scipy.linalg.blas.dgemm(1.0, right.T, left.T).T
+    by_rows = left.flags.c_contiguous  # BLAS reads by columns, and would otherwise be given a copy.
+    return scipy.linalg.blas.dgemv(1.0, left.T if by_rows else left, right, trans=by_rows)
+
+
 def average(weights: Array, values: Array) -> Array:
     """weights @ values, where a weight of 0 on an infinity counts as 0."""
     xp, infinite = namespace(weights, values), values == np.inf
@@ -112,7 +126,7 @@ def average(weights: Array, values: Array) -> Array:
         reached = constant(weights) @ infinite.astype(weights.dtype) > 0
         return xp.where(reached, np.inf, weights @ xp.where(infinite, 0, values))
 
-    return when(infinite.any(), guarded, lambda: _product(weights, values))
+    return when(infinite.any(), guarded, lambda: product(weights, values))
 
 
 def log_substitute(lower: Array, log_right: Array) -> Array:
@@ -161,11 +175,3 @@ def _by_lapack(rates: np.ndarray, exits: np.ndarray, free: np.ndarray | None) ->
     row_sums = scipy.linalg.blas.dtrmv(factors, np.ones(size), lower=1, trans=1, diag=1)
     imbalance = row_sums - scipy.linalg.blas.dtrsv(factors, exits, trans=1)
     return factors.T if abs(imbalance).sum() <= PIVOT_ERROR * size else None
-
-
-def _product(left: Array, right: Array) -> Array:
-    if is_traced((left, right)):
-        return left @ right
-    # SciPy's BLAS, like the solves: NumPy has its own, and their idle threads would spin against each other.
-    product = scipy.linalg.blas.dgemm(1.0, right.reshape(len(right), -1).T, left.T).T
-    return product.reshape(len(left), *right.shape[1:])

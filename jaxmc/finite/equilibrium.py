@@ -6,7 +6,7 @@ import numpy as np
 import scipy
 
 from jaxmc.core.module import Array
-from jaxmc.finite import backend, masses
+from jaxmc.finite import masses
 from jaxmc.finite.backend import constant, defined, log_sum, namespace
 from jaxmc.finite.base import Chain
 from jaxmc.finite.graph import Graph
@@ -126,7 +126,8 @@ def _log_masses(matrix: Any, exact_logs: bool) -> np.ndarray:
 
 
 def _surprise(chances: Array) -> Array:
-    return -chances * backend.log(namespace(chances).where(chances > 0, chances, 1))
+    xp = namespace(chances)
+    return -chances * xp.log(xp.where(chances > 0, chances, 1))
 
 
 def _surprise_of_staying(staying: Array, leaving: Array) -> Array:

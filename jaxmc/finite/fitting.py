@@ -8,6 +8,7 @@ import numpy as np
 import scipy
 
 from jaxmc.core import arguments
+from jaxmc.core.host import serial_blas
 from jaxmc.core.memory import check_fits
 from jaxmc.finite.backend import log
 from jaxmc.finite.base import AnyChain, Chain
@@ -16,6 +17,9 @@ from jaxmc.finite.sequences import Observations, observe
 from jaxmc.finite.sources import DeadEnds, dead_end_error, dense_if_small, from_weights
 from jaxmc.finite.sparse import check_dense, origins, with_data
 from jaxmc.finite.walk import paths_from
+
+FACTORED_STATES = 300
+"""Up to this size, a step of the reversible fit is found sooner by dense factors than by iteration."""
 
 
 class ChapmanKolmogorov(NamedTuple):
@@ -90,12 +94,9 @@ def posterior(
     check_fits("These draws", 40 * arguments.count("num_draws", num_draws) * size**2, "Ask for fewer.")
     counts = _with_prior(seen.counts(lag) / lag, prior).toarray()
     draws = np.tile(from_weights(cls, counts, seen.labels, dead_ends=dead_ends).matrix, (num_draws, 1, 1))
-    known = counts[counts.any(1)]
-    # Gamma(a) is Gamma(a + 1) U^(1 / a). In logs, a small a cannot underflow a whole row.
-    shape, positive = (num_draws, np.count_nonzero(known)), known[known > 0]
-    logs = np.full((num_draws, *known.shape), -np.inf)
-    logs[:, known > 0] = log(rng.gamma(positive + 1, size=shape)) - rng.exponential(size=shape) / positive
-    draws[:, counts.any(1)] = scipy.special.softmax(logs, axis=-1)
+    for row in np.flatnonzero(counts.any(1)):
+        possible = slice(None) if counts[row].all() else counts[row] > 0
+        draws[:, row, possible] = _dirichlet(counts[row, possible], num_draws, rng)
     return cls._of(draws, seen.labels, float(np.finfo(float).eps))
 
 
@@ -131,6 +132,15 @@ def chapman_kolmogorov(
     return ChapmanKolmogorov(
         seen.labels.names, multiples, predicted, observed, distances, float(1 + larger) / (1 + len(keys))
     )
+
+
+def _dirichlet(counts: np.ndarray, num_draws: int, rng: np.random.Generator) -> np.ndarray:
+    if counts.max() >= 1:
+        return rng.dirichlet(counts, num_draws)
+    # Gamma(a) is Gamma(a + 1) U^(1 / a). In logs, small counts cannot underflow a whole row.
+    shape = num_draws, len(counts)
+    logs = log(rng.gamma(counts + 1, size=shape)) - rng.exponential(size=shape) / counts
+    return scipy.special.softmax(logs, axis=-1)
 
 
 def _compared(seen: Observations, multiples: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray, float]:
@@ -172,39 +182,44 @@ def _reversible_flows(counts: Any, labels: Labels) -> Any:
     It is (c_ij + c_ji) sigmoid(u_i - u_j), for the u that gives each row its observed total. That u minimises
     a convex function, which Newton's method does in a few steps where the usual fixed point needs thousands.
     """
-    label = scipy.sparse.csgraph.connected_components(counts, connection="strong")[1]
-    if (one_way := label[origins(counts)] != label[counts.indices]).any():
+    num_classes, label = scipy.sparse.csgraph.connected_components(counts, connection="strong")
+    if num_classes > 1 and (one_way := label[origins(counts)] != label[counts.indices]).any():
         here, there = labels.listed([origins(counts)[one_way][0], counts.indices[one_way][0]])
         raise ValueError(
             f"The data lead from {here!r} to {there!r} and never back, so no reversible chain fits best. "
             "Give a prior above 0, or keep only the data within one communicating class."
         )
-    moves = with_data(counts, counts.data * (origins(counts) != counts.indices))
-    both, left = (moves + moves.T).tocsr(), moves.sum(1)
-    origin, size, level = origins(both), len(labels), np.zeros(len(labels))
+    both, size = counts + counts.T, len(labels)
+    origin, destination = origins(both).astype(np.intp), both.indices.astype(np.intp)
+    moves = both.data * (origin != destination)
+    left = np.bincount(origins(counts), counts.data * (origins(counts) != counts.indices), size)
 
     def excess(level: np.ndarray) -> tuple[np.ndarray, np.ndarray, float]:
-        share = scipy.special.expit(level[origin] - level[both.indices])
-        gradient = np.bincount(origin, both.data * share, size) - left
+        share = scipy.special.expit(level[origin] - level[destination])
+        gradient = np.bincount(origin, moves * share, size) - left
         return share, gradient, float(np.linalg.norm(gradient / np.sqrt(left + (left == 0))))
 
+    level, curvature = np.zeros(size), both.copy()
+    share, gradient, norm = excess(level)
     for _ in range(200):
-        share, gradient, norm = excess(level)
         if (abs(gradient) <= 1e-13 * left).all():
             break
-        curvature = with_data(both, both.data * share * (1 - share))
-        diagonal = curvature.sum(1) * (1 + 1e-12) + (left == 0)
-        hessian, inverse = (
-            scipy.sparse.diags_array(diagonal) - curvature,
-            scipy.sparse.diags_array(1 / diagonal),
-        )
-        step = scipy.sparse.linalg.cg(hessian, gradient, rtol=1e-6, M=inverse)[0]
+        curvature.data = moves * share * (1 - share)
+        step = _newton_step(curvature, curvature @ np.full(size, 1 + 1e-12) + (left == 0), gradient)
         for scale in 0.5 ** np.arange(30):
-            if excess(level - scale * step)[2] < norm:
-                level = level - scale * step
+            if (tried := excess(level - scale * step))[2] < norm:
+                level, (share, gradient, norm) = level - scale * step, tried
                 break
         else:
             break  # Rounding has the last word.
     if not (abs(gradient) <= 1e-9 * left).all():
         raise ArithmeticError("The reversible fit did not converge. Give a prior above 0.")
-    return with_data(both, both.data * share) + scipy.sparse.diags_array(counts.diagonal())
+    return with_data(both, both.data * share)
+
+
+def _newton_step(curvature: Any, diagonal: np.ndarray, gradient: np.ndarray) -> np.ndarray:
+    if len(diagonal) <= FACTORED_STATES:
+        with serial_blas():
+            return np.linalg.solve(np.diag(diagonal) - curvature.toarray(), gradient)
+    hessian = scipy.sparse.diags_array(diagonal) - curvature
+    return scipy.sparse.linalg.cg(hessian, gradient, rtol=1e-6, M=scipy.sparse.diags_array(1 / diagonal))[0]

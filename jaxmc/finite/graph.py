@@ -76,8 +76,8 @@ class Graph:
     def drain(self, target: np.ndarray) -> Drain:
         nothing, natural = np.zeros(self.size, bool), np.arange(self.size, dtype=np.int32)
         if isinstance(self.pattern, np.ndarray):
-            last = self.size - 1 - self.pattern[:, ::-1].argmax(1)
-            if (target | (last > natural) | self.pattern[:, target].any(1)).all():
+            rest = np.flatnonzero(~target & ~self.pattern[:, target].any(1))
+            if (self.pattern[rest] & (natural > rest[:, None])).any(1).all():
                 return Drain(target, nothing, natural)
         backward = self._edges.T.tocsr()
         target = np.pad(target, (0, backward.shape[0] - self.size))

@@ -1,5 +1,6 @@
 """State labels, and the ways in which users name states, sets of states and distributions."""
 
+import contextlib
 import functools
 import numbers
 from collections.abc import Hashable, Iterable, Mapping, Sequence
@@ -43,6 +44,11 @@ class Labels:
 
     def index(self, states: Any) -> Array:
         """The index of a state, or the indices of several. Under a trace, an unknown state gives -1."""
+        if isinstance(states, list) and (len(states) >= len(self) or not isinstance(self.names, range)):
+            with contextlib.suppress(
+                KeyError, TypeError
+            ):  # A flat list of labels needs none of what follows.
+                return np.fromiter(map(self._indices.__getitem__, states), int, len(states))
         if is_traced(states):
             states = jnp.asarray(states)
             if self._numeric and not isinstance(self.names, range):
@@ -56,7 +62,7 @@ class Labels:
                 if outside.size:
                     raise self._unknown(outside[0].item())
                 return states[()]
-            states = states.tolist()
+            return self.index(states.tolist())
         if (index := self._find(states)) is not None:
             return index
         if isinstance(states, str | bytes) or not isinstance(states, Iterable):
@@ -142,10 +148,11 @@ class Labels:
 
 def encode(values: Any, states: Iterable[Hashable] | None) -> tuple[np.ndarray, Labels]:
     """Indices for a vector of labels. Unless `states` lists the labels, they are those seen, sorted."""
-    if isinstance(values, np.ndarray) and values.dtype.kind in "iu" and _are_small(values):
-        present = np.bincount(values) > 0
+    if isinstance(values, np.ndarray) and values.dtype.kind in "iu" and (span := _span(values)):
+        present = np.bincount(values[::16], minlength=span) > 0  # In long data, this part usually holds all.
+        present = present if present.all() else np.bincount(values) > 0
         if states is None and present.all():
-            return values.astype(np.int32), Labels(range(len(present)))
+            return values.astype(np.int32, copy=False), Labels(range(span))
         seen, codes = np.flatnonzero(present).tolist(), (np.cumsum(present, dtype=np.int32) - 1)[values]
     elif isinstance(values, np.ndarray) and values.dtype.kind in "biuf":
         unique, inverse = np.unique(values, return_inverse=True)
@@ -167,12 +174,11 @@ def encode(values: Any, states: Iterable[Hashable] | None) -> tuple[np.ndarray, 
     return labels.index(seen).astype(np.int32)[codes], labels
 
 
-def _are_small(integers: np.ndarray) -> bool:
-    return (
-        integers.dtype != np.uint64
-        and integers.min(initial=0) >= 0
-        and integers.max(initial=0) < 4 * integers.size
-    )
+def _span(integers: np.ndarray) -> int:
+    """The length of a table that these index, or 0 if there is none of about their own size."""
+    span = int(integers.max(initial=0)) + 1
+    fits = integers.dtype != np.uint64 and integers.min(initial=0) >= 0 and span <= 4 * integers.size
+    return span if fits else 0
 
 
 def _plain(values: Any) -> list[Any]:

@@ -1,34 +1,33 @@
 """The stationary mass of each state of a dense chain within its closed class."""
 
-from collections.abc import Callable
-from functools import partial, reduce
+from functools import partial
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from jaxmc.core.arguments import is_traced
 from jaxmc.core.module import Array
 from jaxmc.finite import elimination
-from jaxmc.finite.backend import checked, constant, divide, in_cache, log, log_sum, namespace, numerical, when
+from jaxmc.finite.backend import (
+    checked,
+    constant,
+    divide,
+    in_cache,
+    log,
+    log_sum,
+    namespace,
+    numerical,
+    repeat,
+    when,
+)
 from jaxmc.finite.graph import Graph, ask
 
-UNROLLED_STATES = 12
-"""Up to this size, elimination is first tried as straight-line code, which is fastest under vmap."""
+SWEPT_STATES, SWEPT_IN_BATCH = 12, 64
+"""Up to these sizes, alone and under vmap, `_swept` is tried first. It needs no search of the graph."""
 
-
-class _Arithmetic(NamedTuple):
-    one: float
-    plus: Callable[..., Any]
-    times: Callable[..., Any]
-    over: Callable[..., Any]
-    total: Callable[..., Any]
-
-
-# XLA fuses a written-out sum with its neighbours, and does not fuse a reduction.
-_PLAIN = _Arithmetic(
-    1.0, lambda a, b: a + b, lambda a, b: a * b, divide, lambda terms: sum(terms[1:], terms[0])
-)
-_LOGS = _Arithmetic(0.0, np.logaddexp, np.add, np.subtract, log_sum)
+STAGE = 13
+"""The states that one loop of `_swept` eliminates. The next loop has a smaller table, and is compiled too."""
 
 
 class Masses(NamedTuple):
@@ -41,16 +40,17 @@ class Masses(NamedTuple):
 
 def dense(matrix: Array, graph: Graph | Array, exact_logs: bool) -> Masses:
     """The masses. Unless `exact_logs`, those below about 1e-200 (1e-15 in float32) may be inexact."""
-    if is_traced(matrix):
-        return _masses(matrix, None, exact_logs=exact_logs)
-    found = _masses(matrix, graph, exact_logs=exact_logs)
+    if is_traced(constant(matrix)):
+        return _traced(matrix, exact_logs=exact_logs)
+    if is_traced(matrix):  # Under grad alone, only the method that is needed gets compiled.
+        return _alone(matrix, None, exact_logs)
+    found = _alone(matrix, graph, exact_logs)
     if not np.isnan(found.log_mass).any():
         return found
     label, _, root = ask(Graph.classes, graph)
     logs = np.full(len(matrix), -np.inf)
     for members in (np.flatnonzero(label == k) for k in label[root]):
-        part = _one_at_a_time(log(matrix[np.ix_(members, members)]), _LOGS)[0]
-        logs[members] = part - log_sum(part)
+        logs[members] = _in_logs(log(matrix[np.ix_(members, members)]))
     return Masses(np.exp(logs), logs, found.unique)
 
 
@@ -61,30 +61,65 @@ def spoiled(logs: Array, log_error: Array, exact_logs: bool) -> Array:
     return ((log_error > logs + 0.75 * np.log(limits.eps)) & (log_error > negligible)).any()
 
 
-def _masses(matrix: Array, graph: Graph | None, exact_logs: bool) -> Masses:
-    general = partial(_in_pieces, graph=graph, exact_logs=exact_logs)
-    return checked(_unrolled, general, matrix) if len(matrix) <= UNROLLED_STATES else general(matrix)
-
-
-@numerical()
-def _unrolled(matrix: Array) -> tuple[Masses, Array]:
-    xp, (mass, pivots) = namespace(matrix), _one_at_a_time(matrix, _PLAIN)
-    mass = divide(mass, _PLAIN.total(mass))
-    least_flow = reduce(xp.minimum, pivots, 1.0) * reduce(xp.minimum, mass)
-    return Masses(mass, xp.log(mass), xp.asarray(True)), least_flow > _least_flow(matrix)
+def _alone(matrix: Array, graph: Graph | None, exact_logs: bool) -> Masses:
+    general = partial(_blocked, graph=graph, exact_logs=exact_logs)
+    return checked(_swept, general, matrix) if len(matrix) <= SWEPT_STATES else general(matrix)
 
 
 @numerical("exact_logs")
-def _in_pieces(matrix: Array, graph: Graph | None, exact_logs: bool) -> Masses:
-    return in_cache(lambda each: _blocked(each, each > 0 if graph is None else graph, exact_logs))(matrix)
+def _many(matrices: Array, exact_logs: bool) -> Masses:
+    general = partial(jax.vmap(partial(_blocked, graph=None, exact_logs=exact_logs)), matrices)
+    if matrices.shape[-1] > SWEPT_IN_BATCH:
+        return general()
+    found, sound = _swept(matrices.transpose(1, 2, 0))
+    return when(~sound.all(), general, lambda: Masses(*(part.T for part in found)))
 
 
-def _blocked(matrix: Array, graph: Graph | Array, exact_logs: bool) -> Masses:
+@numerical("exact_logs")
+def _traced(matrix: Array, exact_logs: bool) -> Masses:
+    alone = partial(_alone, graph=None, exact_logs=exact_logs)
+    return in_cache(alone, partial(_many, exact_logs=exact_logs))(matrix)
+
+
+@numerical()
+def _swept(table: Array) -> tuple[Masses, Array]:
+    """Eliminate the states in their order. It is sound if each reaches the last, and no flow is tiny.
+
+    A batch lies along a third axis, where the arithmetic fills the processor's vectors.
+    """
+    xp, least_flow = namespace(table), _least_flow(table)
+    stages, least_pivot = [], xp.ones_like(table[0, 0])
+    while len(table) > 1:
+        count = STAGE if len(table) > 1.5 * STAGE else len(table) - 1
+        table, _, _, least_pivot = repeat(count, _sweep, (table, table[0], table[:, 0], least_pivot))
+        stages.append(table[count:, :count])
+        table = table[count:, count:]
+    mass = xp.ones_like(table[0])
+    for ratios in reversed(stages):
+        mass = xp.concatenate([(mass[:, None] * ratios).sum(0), mass])
+    mass = divide(mass, mass.sum(0))
+    return Masses(mass, xp.log(mass), xp.ones_like(least_pivot, bool)), least_pivot * mass.min(0) > least_flow
+
+
+def _sweep(k: Any, carry: Any) -> Any:
+    """Eliminate state k. Each column up to k then gives its state's mass from those of the later states."""
+    table, row, column, least_pivot = carry  # With its row and column apart, XLA updates the table in place.
+    xp = namespace(table)
+    index = xp.arange(len(row)).reshape(-1, *(1,) * (row.ndim - 1))
+    pivot = xp.where(index > k, row, 0).sum(0)
+    ratios = divide(xp.where(index > k, column, 0), pivot)[:, None]
+    table = xp.where(index == k, ratios, table + ratios * row)
+    return table, table[k + 1], table[:, k + 1], xp.minimum(least_pivot, constant(pivot))
+
+
+@numerical("exact_logs")
+def _blocked(matrix: Array, graph: Graph | None, exact_logs: bool) -> Masses:
     """Masses are the visits to each state between visits to the root of its class."""
-    xp, (label, closed, root) = namespace(matrix), ask(Graph.classes, graph)
-    order, unique = ask(Graph.drain, graph, root).order, root.sum() == 1
+    pattern = matrix > 0 if graph is None else graph
+    xp, (label, closed, root) = namespace(matrix), ask(Graph.classes, pattern)
+    order, unique = ask(Graph.drain, pattern, root).order, root.sum() == 1
     packed = elimination.stopped(matrix, root, order)
-    entering = xp.where(root, 1, elimination.average(matrix.T, root.astype(matrix.dtype)))
+    entering = xp.where(root, 1, elimination.product(matrix.T, root.astype(matrix.dtype)))
     entering = elimination.triangular(packed, entering[order], lower=False, transpose=True)
     label, closed = label[order], closed[order]
     # With one closed class, transient states join it: their mass is 0, but its derivative need not be.
@@ -122,21 +157,15 @@ def _least_flow(matrix: Array) -> float:
     return float(len(matrix) * limits.tiny / limits.eps)
 
 
-def _one_at_a_time(matrix: Array, do: _Arithmetic) -> tuple[Array, list[Array]]:
-    """Masses up to a factor, and the pivots, for a chain in which every state reaches the last."""
-    xp = namespace(matrix)
-    rows: list[Array] = []
-    columns: list[Array] = []
-    pivots = []
-    for k in range(len(matrix) - 1):
-        row, column = matrix[k, k + 1 :], matrix[k + 1 :, k]
-        for back, (earlier_row, earlier_column) in enumerate(zip(rows[::-1], columns[::-1], strict=True)):
-            row = do.plus(row, do.times(earlier_column[back], earlier_row[back + 1 :]))
-            column = do.plus(column, do.times(earlier_column[back + 1 :], earlier_row[back]))
-        rows.append(row)
-        pivots.append(do.total(row))
-        columns.append(do.over(column, pivots[-1]))
-    mass = xp.full(1, do.one, matrix.dtype)
-    for column in reversed(columns):
-        mass = xp.concatenate([do.total(do.times(mass, column))[None], mass])
-    return mass, pivots
+def _in_logs(logs: np.ndarray) -> np.ndarray:
+    """The log masses of an irreducible chain, from the logs of its matrix, which are overwritten."""
+    for k in range(len(logs) - 1):
+        column, row = logs[k + 1 :, k], logs[k, k + 1 :]
+        column -= log_sum(row)
+        through = np.ix_(column > -np.inf, row > -np.inf)
+        rest = logs[k + 1 :, k + 1 :]
+        rest[through] = np.logaddexp(rest[through], column[through[0]] + row[through[1]])
+    found = np.zeros(len(logs))
+    for k in reversed(range(len(logs) - 1)):
+        found[k] = log_sum(found[k + 1 :] + logs[k + 1 :, k])
+    return found - log_sum(found)

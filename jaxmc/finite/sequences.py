@@ -29,8 +29,11 @@ class Observations(NamedTuple):
             inside = (self.places() >= lag)[lag:]
             origin, destination = origin[inside], destination[inside]
         if size**2 <= min(4 * len(origin), 2**31):
-            table = np.bincount(origin * size + destination, minlength=size**2)
-            return scipy.sparse.csr_array(table.reshape(size, size).astype(float))
+            pairs = np.multiply(origin, size, dtype=np.intp)
+            table = np.bincount(np.add(pairs, destination, out=pairs), minlength=size**2)
+            seen = np.flatnonzero(table > 0).astype(np.int32)
+            first = np.searchsorted(seen, size * np.arange(size + 1)).astype(np.int32)
+            return scipy.sparse.csr_array((table[seen].astype(float), seen % size, first), (size, size))
         return scipy.sparse.csr_array((np.ones(len(origin)), (origin, destination)), (size, size))
 
     def places(self) -> np.ndarray:
@@ -44,7 +47,7 @@ def observe(data: Any, states: Any) -> Observations:
     if not sequences:
         raise ValueError("sequences holds no observations.")
     if all(isinstance(each, np.ndarray) and each.dtype.kind == sequences[0].dtype.kind for each in sequences):
-        values: Any = np.concatenate(sequences)
+        values: Any = np.concatenate(sequences) if len(sequences) > 1 else sequences[0]
     else:
         values = [value for each in sequences for value in each]
     codes, labels = encode(values, states)

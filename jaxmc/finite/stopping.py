@@ -68,7 +68,7 @@ _stopped = numerical()(elimination.stopped)
 
 @numerical()
 def _entering(matrix: Array, ends: Array) -> Array:
-    return elimination.average(matrix, ends.astype(matrix.dtype))
+    return elimination.product(matrix, ends.astype(matrix.dtype))
 
 
 @numerical("solve")

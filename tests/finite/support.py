@@ -2,11 +2,17 @@
 
 from fractions import Fraction
 
+import jax
 import numpy as np
 import scipy.sparse as sp
 
 OZ = [[0.5, 0.25, 0.25], [0.5, 0.0, 0.5], [0.25, 0.25, 0.5]]
 WEATHER = ["rain", "nice", "snow"]
+
+
+def quick_jit(function):
+    """jit for a large program that runs once on a small input. Optimising its machine code never pays."""
+    return jax.jit(function, compiler_options={"xla_backend_optimization_level": 0})
 
 
 def close(found, expected, rtol=1e-10, atol=0):

@@ -16,7 +16,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from jaxmc import AccuracyWarning, MarkovChain
-from tests.finite.support import close, exact_stationary, exact_times, random_matrix
+from tests.finite.support import close, exact_stationary, exact_times, quick_jit, random_matrix
 
 CASES = {case["name"]: case for case in json.loads(Path(__file__).with_name("cases.json").read_text())}
 VARYING_SHAPE = {"stationary_all", "absorption_probabilities", "absorption_time"}
@@ -51,8 +51,12 @@ def test_every_value_is_met_with_jax_in_float32(case, form):
 def test_the_values_are_met_under_jit_and_vmap(size, float64):
     cases = [case for case in CASES.values() if len(case["matrix"]) == size]
     names = {name for case in cases for name in case["expected"]} - VARYING_SHAPE
-    answers = jax.jit(jax.vmap(lambda matrix: {name: answer(MarkovChain(matrix), name) for name in names}))
-    found = answers(np.array([case["matrix"] for case in cases]))
+
+    def answers(matrix):
+        chain = MarkovChain(matrix)
+        return {name: answer(chain, name) for name in names}
+
+    found = quick_jit(jax.vmap(answers))(np.array([case["matrix"] for case in cases]))
     for index, case in enumerate(cases):
         for name in names & set(case["expected"]):
             check(name, found[name][index], case["expected"][name])

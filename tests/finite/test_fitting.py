@@ -57,6 +57,20 @@ def test_the_reversible_fit_meets_the_conditions_for_a_maximum(seed, size, decad
     assert chain.is_reversible()
 
 
+def test_a_large_reversible_fit_keeps_flows_that_already_balance():
+    counts = random_matrix(301, density=0.05)
+    expected = MarkovChain.from_weights(counts + counts.T).matrix
+    prior = np.arange(1, 302)[:, None] * expected
+    chain = MarkovChain.fit([0, 0], range(301), prior=1e15 * prior, reversible=True)
+    close(chain.matrix, expected, 1e-8)
+
+
+def test_tiny_counts_still_give_rows_that_sum_to_one():
+    draws = MarkovChain.posterior("aa", "ab", key=KEY, num_draws=4000, prior=[[0, 0], [1e-4, 3e-4]]).matrix
+    close(draws.sum(-1), np.ones((4000, 2)))
+    assert stats.binomtest(int((draws[:, 1, 0] > 0.5).sum()), 4000, 0.25).pvalue > 1e-5
+
+
 def test_posterior_rows_are_dirichlet():
     chains = MarkovChain.posterior("aaabbacab", key=KEY, num_draws=20_000, prior=np.diag([0, 0, 0.01]))
     for (row, column), beta in {

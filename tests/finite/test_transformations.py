@@ -7,34 +7,39 @@ import pytest
 
 import jaxmc
 from jaxmc import MarkovChain
-from tests.finite.support import OZ, birth_death, close, random_matrix, ruin, scaled
+from jaxmc.finite.backend import namespace
+from tests.finite.support import OZ, birth_death, close, quick_jit, random_matrix, ruin, scaled
 
 VALUES = np.array([0.3, -1.0, 2.0, 0.5, 1.2])
+# Quantities that need the same law share a chain, which then compiles it once.
 QUANTITIES = {
-    "laws": lambda c: (c.stationary(), c.stationary(log=True), c.return_time(), c.reverse().matrix),
+    "law": lambda c: (
+        (c.stationary(), c.return_time(), c.distance(2), c.distance_curve(4, 1), c.eigenvectors(3)),
+        (c.kemeny(), c.fundamental_matrix(), c.asymptotic_variance(VALUES)),
+    ),
+    "log law": lambda c: (c.stationary(log=True), c.reverse().matrix, c.conductance([0, 3])),
     "evolution": lambda c: (
         c.power(5),
         c.distribution(0, 3),
         c.distribution(0, 1000),
         c.lazy().log_likelihood([0, 1, 1, 2]),
     ),
-    "distances": lambda c: (c.distance(2), c.distance_curve(4, 1), c.conductance([0, 3])),
     "passage": lambda c: (
         c.hitting_time([1, 2]),
         c.committor(0, 4),
         c.mean_first_passage(),
         c.expected_visits(1),
     ),
-    "fundamental": lambda c: (c.kemeny(), c.fundamental_matrix(), c.asymptotic_variance(VALUES)),
     "eigenvalues": lambda c: (c.spectral_gap(), c.eigenvalues(), c.implied_timescales(2), *c.gershgorin()),
-    "eigenvectors": lambda c: (*c.eigenvectors(3), *c.perron_frobenius([0, 1, 2])),
+    "confined": lambda c: c.perron_frobenius([0, 1, 2]),
 }
 
 
 def flat(function):
     def flattened(matrix):
-        parts = jnp.concatenate([jnp.ravel(part) for part in jax.tree.leaves(function(MarkovChain(matrix)))])
-        return jnp.concatenate([parts.real, parts.imag])
+        xp = namespace(matrix)
+        parts = xp.concatenate([xp.ravel(part) for part in jax.tree.leaves(function(MarkovChain(matrix)))])
+        return xp.concatenate([parts.real, parts.imag])
 
     return flattened
 
@@ -47,9 +52,8 @@ def one_sided_difference(function, matrix, direction, h=1e-6):
 def assert_derivatives(function, matrices, direction=None):
     """Reverse mode under jit and vmap, towards a matrix with no zeros, against finite differences."""
     function = flat(function)
-    values, jacobians = jax.jit(jax.vmap(lambda matrix: (function(matrix), jax.jacrev(function)(matrix))))(
-        np.array(matrices)
-    )
+    both = jax.jacrev(lambda matrix: (function(matrix),) * 2, has_aux=True)
+    jacobians, values = map(np.asarray, quick_jit(jax.vmap(both))(np.array(matrices)))
     for matrix, value, jacobian in zip(matrices, values, jacobians, strict=True):
         towards = random_matrix(len(matrix), seed=9) - matrix if direction is None else direction
         close(value, function(matrix), 1e-9, 1e-12)
@@ -90,8 +94,8 @@ def test_second_derivatives_of_slow_chains(float64):
         chain = MarkovChain(jnp.array([[1 - rate, rate], [1e-15, 1 - 1e-15]]))
         return jnp.log(jnp.array([chain.spectral_gap(), chain.stationary()[0]]))
 
-    close(jax.jit(jax.jacfwd(logs))(np.log(3e-15)), [0.75, -0.75], 1e-6)
-    close(jax.jit(jax.hessian(logs))(np.log(3e-15)), [0.1875, -0.1875], 1e-6)
+    close(quick_jit(jax.jacfwd(logs))(np.log(3e-15)), [0.75, -0.75], 1e-6)
+    close(quick_jit(jax.hessian(logs))(np.log(3e-15)), [0.1875, -0.1875], 1e-6)
 
 
 def test_grad_alone_knows_the_structure():
@@ -100,7 +104,7 @@ def test_grad_alone_knows_the_structure():
         return MarkovChain(inner.at[::4].set(jnp.eye(5)[::4])).absorption_probabilities(**options)[1, 1]
 
     close(jax.grad(win)(0.5), 2.0, 1e-5)
-    close(jax.jit(jax.grad(lambda p: win(p, absorbing=[0, 4])))(0.5), 2.0, 1e-5)
+    close(quick_jit(jax.grad(lambda p: win(p, absorbing=[0, 4])))(0.5), 2.0, 1e-5)
     with pytest.raises(TypeError, match="absorbing="):
         jax.jit(win)(0.5)
 
@@ -114,9 +118,8 @@ def test_weights_and_damping_are_differentiable(float64):
         return jnp.append(walk.stationary(), jnp.array([tilted.entropy_rate(), *tilted.cheeger_bounds()]))
 
     theta, direction = np.array([0.83, 0.31, 0.57]), np.array([0.2, -0.7, 0.4])
-    close(
-        jax.jit(jax.jacrev(masses))(theta) @ direction, one_sided_difference(masses, theta, direction), 1e-6
-    )
+    jacobian = quick_jit(jax.jacrev(masses))(theta)
+    close(jacobian @ direction, one_sided_difference(masses, theta, direction), 1e-6)
 
 
 def test_undefined_answers_are_nan():
@@ -137,7 +140,7 @@ def test_undefined_answers_are_nan():
     batch = np.array(
         [OZ, np.full((3, 3), 0.333), ruin(3).toarray(), 1.1 * np.array(OZ), negative], np.float32
     )
-    unique, always, paths, gradient = jax.jit(jax.vmap(answers))(batch)
+    unique, always, paths, gradient = jax.device_get(quick_jit(jax.vmap(answers))(batch))
     assert all(np.isfinite(value[:2]).all() and np.isnan(value[2:]).all() for value in unique)
     assert all(not np.isnan(value[:3]).any() and np.isnan(value[3:]).all() for value in always)
     assert (paths[:3] >= 0).all() and (paths[3:] == -1).all()
@@ -156,7 +159,7 @@ def test_states_and_steps_can_be_traced():
             chain.mixing_time(0.01, state),
         )
 
-    found = jax.jit(jax.vmap(answers))(jnp.array([10, 20, 0]), jnp.array([0, 5, 1]))
+    found = jax.device_get(quick_jit(jax.vmap(answers))(np.array([10, 20, 0]), np.array([0, 5, 1])))
     for index, steps in enumerate([0, 5]):
         for traced, known in zip(found, answers(10 + 10 * index, steps), strict=True):
             close(traced[index], known, 1e-5)
@@ -176,11 +179,23 @@ def test_hard_chains_in_float32():
     close(jax.jit(MarkovChain.spectral_gap)(MarkovChain([[1, 1e-25], [3e-25, 1]])), 4e-25, 1e-3)
 
 
-def test_a_large_batch_is_solved_in_pieces():
+def test_a_large_batch_is_solved_in_pieces_and_in_every_component():
     batch = scaled(np.random.default_rng(0).random((1001, 20, 20)))
+    batch[:50] = [random_matrix(20, seed, density=0.2, decades=4) for seed in range(50)]
+    batch[-1] = scaled(batch[-1] * (np.arange(20) < 19))  # A transient state, which its piece must notice.
     laws = jax.vmap(lambda matrix: MarkovChain(matrix).stationary())(batch)
-    close(np.einsum("bi,bij->bj", laws, batch), laws, 1e-5)
     close(jaxmc.total_variation(laws, laws[::-1])[500], 0.0)
+    close(np.asarray(laws), [MarkovChain(matrix).stationary() for matrix in batch], 1e-5)
+
+
+def test_a_traced_chain_solves_once_and_keeps_nothing_from_an_inner_scope():
+    def laws(matrix):
+        chain = MarkovChain(matrix)
+        inner = jax.lax.map(lambda _: chain.is_irreducible(), jnp.arange(2))
+        return inner, chain.is_irreducible(), chain.is_irreducible()
+
+    with jax.checking_leaks():
+        assert str(jax.make_jaxpr(laws)(np.array(OZ))).count("pure_callback") == 2
 
 
 def test_a_chain_is_a_pytree_and_new_entries_do_not_recompile(compilations):
