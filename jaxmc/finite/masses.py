@@ -18,6 +18,7 @@ from jaxmc.finite.backend import (
     log_sum,
     namespace,
     numerical,
+    put,
     repeat,
     when,
 )
@@ -91,25 +92,26 @@ def _swept(table: Array) -> tuple[Masses, Array]:
     stages, least_pivot = [], xp.ones_like(table[0, 0])
     while len(table) > 1:
         count = STAGE if len(table) > 1.5 * STAGE else len(table) - 1
-        table, _, _, least_pivot = repeat(count, _sweep, (table, table[0], table[:, 0], least_pivot))
-        stages.append(table[count:, :count])
-        table = table[count:, count:]
+        table, pivots = repeat(count, _sweep, (table, xp.zeros_like(table[0, :count])))
+        stages.append((table[count:, :count], pivots))
+        table, least_pivot = table[count:, count:], xp.minimum(least_pivot, constant(pivots).min(0))
     mass = xp.ones_like(table[0])
-    for ratios in reversed(stages):
-        mass = xp.concatenate([(mass[:, None] * ratios).sum(0), mass])
+    for inflows, pivots in reversed(stages):
+        mass = xp.concatenate([divide((mass[:, None] * inflows).sum(0), pivots), mass])
     mass = divide(mass, mass.sum(0))
-    return Masses(mass, xp.log(mass), xp.ones_like(least_pivot, bool)), least_pivot * mass.min(0) > least_flow
+    sound = least_pivot * constant(mass).min(0) > least_flow
+    return Masses(mass, xp.log(mass), xp.ones_like(sound)), sound
 
 
 def _sweep(k: Any, carry: Any) -> Any:
-    """Eliminate state k. Each column up to k then gives its state's mass from those of the later states."""
-    table, row, column, least_pivot = carry  # With its row and column apart, XLA updates the table in place.
-    xp = namespace(table)
-    index = xp.arange(len(row)).reshape(-1, *(1,) * (row.ndim - 1))
-    pivot = xp.where(index > k, row, 0).sum(0)
-    ratios = divide(xp.where(index > k, column, 0), pivot)[:, None]
-    table = xp.where(index == k, ratios, table + ratios * row)
-    return table, table[k + 1], table[:, k + 1], xp.minimum(least_pivot, constant(pivot))
+    """Eliminate state k. Each column up to k then gives the flow into its state from the later states."""
+    (table, pivots), xp = carry, namespace(carry)
+    index = xp.arange(len(table)).reshape(-1, *(1,) * (table.ndim - 2))
+    pivot = xp.where(index > k, table[k], 0).sum(0)
+    # Both are masked by a division of whole arrays. XLA then stores them, and can update the table in place.
+    column = divide(table[:, k], xp.where(index > k, pivot, np.inf))
+    row = divide(table[k], xp.where(index == k, np.inf, 1 + 0 * constant(pivot)))
+    return table + column[:, None] * row, put(pivots, k, pivot)
 
 
 @numerical("exact_logs")
