@@ -75,10 +75,11 @@ def autocorrelation(draws: PyTree, max_lag: int | None = None) -> PyTree:
     stop = None if max_lag is None else arguments.count("max_lag", max_lag, least=0) + 1
 
     def correlate(array: np.ndarray) -> np.ndarray:
-        chains = np.moveaxis(array, 1, -1).astype(float)
+        chains = np.moveaxis(array, 1, -1).astype(float, order="C")
         with np.errstate(invalid="ignore"):
             chains -= chains[..., :1]  # Makes a constant chain exactly zero, so that it gives NaN.
-            covariance = autocovariance(chains - chains.mean(-1, keepdims=True), pool_chains=False)
+            chains -= chains.mean(-1, keepdims=True)
+            covariance = autocovariance(chains, pool_chains=False)
             return np.moveaxis(covariance[..., :stop] / covariance[..., :1], -1, 1)
 
     return _each_array(correlate, draws)
