@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import field
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import scipy
+from jax.extend.core import get_opaque_trace_state
 
 from jaxmc.core.arguments import is_traced
 from jaxmc.core.kernel import Kernel
@@ -17,6 +18,8 @@ from jaxmc.finite.backend import constant, defined, namespace
 from jaxmc.finite.graph import Classes, Cycles, Graph, ask
 from jaxmc.finite.labels import Labels
 from jaxmc.finite.sparse import Sparse, check_dense
+
+AnyChain = TypeVar("AnyChain", bound="Chain")
 
 
 def remembered(method: Callable[[Any], Any]) -> property:
@@ -49,6 +52,8 @@ class Chain(Kernel):
         if isinstance(rows, np.ndarray):
             rows.flags.writeable = False
         self._set(log_density=jnp.zeros_like, _stored=rows, _labels=labels, _rounding=rounding)
+        if is_traced(rows):
+            self._set(_scope=get_opaque_trace_state())
 
     def replace(self, **changes: Any) -> Self:
         """A copy with a new `matrix` or new `states`."""
@@ -92,12 +97,12 @@ class Chain(Kernel):
         return self._labels.of(indices)
 
     def _once(self, name: Hashable, compute: Callable[[], Any]) -> Any:
-        """`compute()`, which is kept unless it is traced: a tracer must not outlive its scope."""
+        """`compute()`, which is kept. A tracer is kept only if its scope is the one that made the chain."""
         memory = vars(self).setdefault("_memory", {})
         if name in memory:
             return memory[name]
         value = compute()
-        if not is_traced(value):
+        if not is_traced(value) or get_opaque_trace_state() == vars(self).get("_scope"):
             memory[name] = value
         return value
 
@@ -147,6 +152,16 @@ class Chain(Kernel):
         if not is_traced(rows):
             check_dense(purpose, len(rows), copies)
         return rows
+
+    def _listed_rows(self) -> Any:
+        """The rows, in a form that lists every possible transition, teleports included."""
+        teleports = getattr(self._rows, "leave", None) is not None
+        return self._dense("Listing the teleports") if teleports else self._rows
+
+    def _transitions(self) -> Any:
+        """The same as a CSR array."""
+        rows = self._listed_rows()
+        return rows.entries if isinstance(rows, Sparse) else scipy.sparse.csr_array(constant(rows))
 
     def _as_dense(self, purpose: str) -> Self:
         """The same chain, with its matrix as an array."""
