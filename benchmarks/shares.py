@@ -1,4 +1,4 @@
-"""Split the time of `sample` on each target into its parts, beside the limit of one gradient for each draw."""
+"""Split the time of `sample` into its parts, beside the limit of one gradient for each effective draw."""
 
 import argparse
 from collections import Counter

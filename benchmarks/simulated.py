@@ -51,7 +51,9 @@ def item_response(students=100, items=20):
 
     def report(x):
         spreads, (steep, hard) = jnp.exp(x[1:3]), x[3 : 3 + 2 * items].reshape(2, items)
-        return jnp.hstack([x[0], spreads, jnp.exp(spreads[0] * steep), x[0] + spreads[1] * hard, x[-students:]])
+        return jnp.hstack(
+            [x[0], spreads, jnp.exp(spreads[0] * steep), x[0] + spreads[1] * hard, x[-students:]]
+        )
 
     def log_density(x):
         steep, hard = report(x)[3 : 3 + 2 * items].reshape(2, items)

@@ -11,6 +11,7 @@ from jaxmc.adapt.hamiltonian import Trajectories, widest
 from jaxmc.adapt.ladder import Ladder
 from jaxmc.adapt.step_size import LARGEST_STEP, LEAST_STEP, step_size_factor
 from jaxmc.adapt.window import Window, flat_gradients, flatten_chains, part_window, pool
+from jaxmc.core.arguments import tree_size
 from jaxmc.core.composite import Composite
 from jaxmc.core.kernel import Kernel
 from jaxmc.core.module import PyTree
@@ -50,7 +51,7 @@ def with_tunable_metric(kernel: Kernel, free: PyTree) -> Kernel:
         return kernel.with_parts([with_tunable_metric(part, kernel.block(k, free)) for k, part in pairs])
     if not isinstance(kernel, ScaledKernel):
         return kernel
-    size = sum(leaf.size for leaf in jax.tree.leaves(free))
+    size = tree_size(free)
     return kernel.replace(metric=metric.as_metric(metric.diagonal(np.ones(size)), kernel.metric))
 
 

@@ -3,8 +3,6 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Self
 
-import jax
-
 from jaxmc.core.kernel import Kernel
 from jaxmc.core.module import PyTree
 from jaxmc.core.noise import Noise
@@ -79,9 +77,6 @@ class Composite(Kernel):
     def aimed(self, target: Target, adapt: Callable[[Any], Any] | None = None) -> Self:
         parts = [part.aimed(Target(unaimed), adapt) for part in self.parts]
         return super().aimed(target).with_parts(parts)
-
-    def step(self, state: State, key: jax.Array) -> tuple[State, Info]:
-        return self.move(state, self.draw(key, state))
 
     def adopt(self, name: str, parts: Sequence[Any]) -> tuple[Kernel, ...]:
         """Make kernels of `parts`, which may be classes. Take the args and constraints only they have."""

@@ -6,9 +6,11 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import jax
-from jax.extend.core import jaxprs_in_params
+import numpy as np
+from jax.extend.core import Literal, jaxprs_in_params
 from jax.interpreters.partial_eval import dce_jaxpr
 
+from jaxmc.core.arguments import is_traced, raw
 from jaxmc.core.module import PyTree
 
 STEPPED = frozenset({"lt", "le", "gt", "ge", "argmax", "argmin", "sign", "floor", "ceil", "round"})
@@ -56,11 +58,27 @@ def chooses(function: Callable[[PyTree, jax.Array], PyTree], position: PyTree) -
     return discrete or joins(jaxpr, [1] * (len(jaxpr.invars) - 1) + [2], STEPPED)
 
 
+def all_equations(jaxpr: Any) -> Iterator[Any]:
+    """Each operation, inner ones too, whatever it depends on."""
+    for equation in jaxpr.eqns:
+        yield equation
+        for inner in jaxprs_in_params(equation.params):
+            yield from all_equations(inner)
+
+
+def held_numbers(jaxpr: Any) -> Iterator[bytes]:
+    """What the text of a jaxpr may leave out: exact literals, and the arrays of inner functions."""
+    for equation in all_equations(jaxpr):
+        values = [operand.val for operand in equation.invars if isinstance(operand, Literal)]
+        values += [
+            each for inner in jax.tree.leaves(equation.params) for each in getattr(inner, "consts", ())
+        ]
+        yield from (np.asarray(raw(value)).tobytes() for value in values if not is_traced(value))
+
+
 def factorising_work(jaxpr: Any) -> int:
     """About the arithmetic of its largest call to LAPACK."""
-    calls = (
-        each for each, _ in equations(jaxpr, [1] * len(jaxpr.invars)) if each.primitive.name in _FACTORISING
-    )
+    calls = (each for each in all_equations(jaxpr) if each.primitive.name in _FACTORISING)
     return max(
         (max(var.aval.size for var in each.invars) * each.invars[0].aval.shape[-1] for each in calls),
         default=0,
@@ -69,7 +87,7 @@ def factorising_work(jaxpr: Any) -> int:
 
 def has_fixed_cost(jaxpr: Any) -> bool:
     """Whether it is free of loops of unknown length, and of calls to Python."""
-    names = {each.primitive.name for each, _ in equations(jaxpr, [1] * len(jaxpr.invars))}
+    names = {each.primitive.name for each in all_equations(jaxpr)}
     return not any(name == "while" or name.endswith("callback") for name in names)
 
 

@@ -10,6 +10,9 @@ import jax
 import psutil
 import threadpoolctl
 
+CHUNK_SECONDS = 0.3
+"""Compiled work returns to Python about this often, for progress and Ctrl-C. Cuts do not change results."""
+
 
 def num_cores() -> int:
     """The cores that this process may use."""
@@ -25,11 +28,8 @@ def on_cpu() -> bool:
 
 def in_this_context(work: Callable[[], Any]) -> Callable[[], Any]:
     """`work`, for another thread. JAX's contexts belong to a thread, so the caller's are set again."""
-    x64, device, precision = (
-        jax.enable_x64.value,
-        jax.default_device.value,
-        jax.default_matmul_precision.value,
-    )
+    x64, device = jax.enable_x64.value, jax.default_device.value
+    precision = jax.default_matmul_precision.value
 
     def in_context() -> Any:
         with jax.enable_x64(x64), jax.default_device(device), jax.default_matmul_precision(precision):

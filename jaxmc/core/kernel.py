@@ -16,7 +16,7 @@ class Kernel(Target):
     """A random move that leaves its target invariant: `kernel(state, key) -> state`.
 
     A subclass writes `step`. To draw the random numbers of all chains at once, it writes `draw` and
-    `move` as well.
+    `move` instead.
     """
 
     uses_gradient: ClassVar[bool] = False
@@ -46,7 +46,9 @@ class Kernel(Target):
 
     def step(self, state: State, key: jax.Array) -> tuple[State, Info]:
         """Move one chain once, and say what happened."""
-        raise NotImplementedError(f"{type(self).__name__} must define step(state, key).")
+        if type(self).move is Kernel.move:
+            raise NotImplementedError(f"{type(self).__name__} must define step(state, key).")
+        return self.move(state, self.draw(key, state))
 
     def draw(self, key: jax.Array, state: State) -> Noise:
         """Draw the randomness of one step. `state` may have a leading chain axis."""

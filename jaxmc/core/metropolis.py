@@ -80,6 +80,3 @@ class MetropolisKernel(Kernel):
     def move(self, state: State, noise: Noise) -> tuple[State, Info]:
         own, uniform = noise.own
         return metropolis(state, self.propose(state, own, noise.shared), uniform, self.hamiltonian)
-
-    def step(self, state: State, key: jax.Array) -> tuple[State, Info]:
-        return self.move(state, self.draw(key, state))

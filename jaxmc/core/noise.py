@@ -6,9 +6,14 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.custom_batching import custom_vmap
 
 from jaxmc.core.module import PyTree, Scalar
+
+_ROTATIONS = 13, 15, 26, 6, 17, 29, 16, 24
+_PARITY = 0x1BD11BDA
+"""The constants of Threefry-2x32 (Salmon et al., 2011)."""
 
 
 class Noise(NamedTuple):
@@ -50,7 +55,63 @@ def uniforms(key: jax.Array, shape: tuple[int, ...], dtype: Any) -> jax.Array:
 
     A 0 would accept any proposal, and float32 yields one every eight million draws.
     """
-    return _whole(lambda key: _on_grid(key, shape, dtype))(key)
+    return _whole(lambda key: numbers(key, 0, math.prod(shape), dtype))(key).reshape(shape)
+
+
+def normals(
+    key: jax.Array, batch: tuple[int, ...], size: int, extra: int, dtype: Any
+) -> tuple[jax.Array, jax.Array]:
+    """Standard normal numbers shaped (*batch, size), and `uniforms` shaped (extra, *batch).
+
+    They are made as one flat array, which compiles one generator and fills the vector units at any size.
+    """
+    count = math.prod(batch)
+    flat = _whole(lambda key: numbers(key, count * size, count * extra, dtype))(key)
+    return flat[: count * size].reshape(*batch, size), flat[count * size :].reshape(extra, *batch)
+
+
+def numbers(key: jax.Array, num_normal: int, num_uniform: int, dtype: Any) -> jax.Array:
+    """A vector of standard normal numbers and then uniform ones. Each takes 64 random bits."""
+    places = jax.lax.iota(jnp.uint32, num_normal + num_uniform)
+    first, second = threefry(jax.random.key_data(key), places)
+    real, digits = jnp.promote_types(dtype, jnp.float32), jnp.finfo(dtype).nmant
+    if digits < 32:
+        uniform = _fraction(first, digits, real)
+    else:
+        uniform = (first.astype(real) + _fraction(second, digits - 32, real)) * 2.0**-32
+    if not num_normal:
+        return uniform.astype(dtype)
+    # Box and Muller's transform. Its radius ends at 6.7, beyond which lies 1e-11 of the mass.
+    radius = jnp.sqrt(-2 * jnp.log(_fraction(first, 31, real)))
+    normal = radius * _sine(math.pi * (_fraction(second, 31, real) - 0.5))
+    return jnp.where(places < num_normal, normal, uniform).astype(dtype)
+
+
+def threefry(words: jax.Array, counts: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """JAX's default generator, unrolled. On a CPU, JAX's own is a loop that takes far longer."""
+    keys = words[0], words[1], words[0] ^ words[1] ^ np.uint32(_PARITY)
+    first, second = keys[0], counts + keys[1]
+    for done in range(1, 21):
+        turn = np.uint32(_ROTATIONS[(done - 1) % 8])
+        first = jax.lax.add(first, second)
+        turned = jax.lax.shift_left(second, turn), jax.lax.shift_right_logical(second, np.uint32(32 - turn))
+        second = jax.lax.bitwise_xor(first, jax.lax.bitwise_or(*turned))
+        if done % 4 == 0:
+            first, second = first + keys[done // 4 % 3], second + (keys[(done // 4 + 1) % 3] + done // 4)
+    return first, second
+
+
+def _fraction(bits: jax.Array, digits: int, dtype: Any) -> jax.Array:
+    """The middle of one of 2**digits equal parts of the unit interval."""
+    return ((bits >> (32 - digits)).astype(jnp.int32).astype(dtype) + 0.5) * 2.0**-digits
+
+
+def _sine(angle: jax.Array) -> jax.Array:
+    """Within pi / 2 of 0, by its series. A CPU takes `jnp.sin` of one number at a time."""
+    total, square = jnp.ones_like(angle), angle * angle
+    for power in range(21 if angle.dtype == np.float64 else 11, 1, -2):
+        total = 1 - total * (square * (1 / (power * (power - 1))))
+    return angle * total
 
 
 def _whole(generate: Callable[[jax.Array], jax.Array]) -> Callable[[jax.Array], jax.Array]:
@@ -68,15 +129,6 @@ def _whole(generate: Callable[[jax.Array], jax.Array]) -> Callable[[jax.Array], 
     return whole
 
 
-def counted_uniforms(words: jax.Array, count: Scalar, size: int, dtype: Any) -> jax.Array:
-    """`uniforms` for one chain that keeps its own `count`, apart from the step numbers of `step_key`."""
-    return _on_grid(step_key(words[::-1], count), (size,), dtype)
-
-
-def _on_grid(key: jax.Array, shape: tuple[int, ...], dtype: Any) -> jax.Array:
-    return jax.random.uniform(key, shape, dtype) + jnp.finfo(dtype).eps / 2
-
-
-def to_normal(uniform: jax.Array) -> jax.Array:
-    """Standard normal numbers from `uniforms`, so that one call of the generator serves a whole step."""
-    return math.sqrt(2) * jax.lax.erf_inv(2 * uniform - 1)
+def counted_key(words: jax.Array, count: Scalar) -> jax.Array:
+    """The key of one chain that keeps its own `count`, apart from the step numbers of `step_key`."""
+    return step_key(words[::-1], count)

@@ -1,16 +1,17 @@
 """The kernels that have a step size and a metric."""
 
 from dataclasses import KW_ONLY
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
 
 from jaxmc.core import arguments
+from jaxmc.core.arguments import tree_size
 from jaxmc.core.kernel import Kernel
 from jaxmc.core.metrics import Metric
 from jaxmc.core.module import PyTree, Scalar
-from jaxmc.core.noise import uniforms
+from jaxmc.core.noise import normals
 from jaxmc.core.state import State
 
 
@@ -36,13 +37,14 @@ class ScaledKernel(Kernel):
             )
 
     def free_log_density(self, free: PyTree) -> jax.Array:
-        self.metric.check_size(sum(leaf.size for leaf in jax.tree.leaves(free)))
+        self.metric.check_size(tree_size(free))
         return super().free_log_density(free)
 
 
-def draw_uniforms(key: jax.Array, state: State, extra: int) -> tuple[jax.Array, Any]:
-    """Each chain's uniform numbers: a vector as long as its position, and `extra` single ones."""
-    leaves, batch = jax.tree.leaves(state.free), state.log_density.shape
-    size = sum(leaf.size for leaf in leaves) // state.log_density.size
-    numbers = uniforms(key, (*batch, size + extra), jnp.result_type(*leaves))
-    return numbers[..., :size], [numbers[..., size + i] for i in range(extra)]
+def draw_normals(key: jax.Array, state: State, extra: int) -> tuple[jax.Array, jax.Array]:
+    """For each chain, a standard normal vector as long as its position, and `extra` uniform numbers."""
+    size, dtype = (
+        tree_size(state.free) // state.log_density.size,
+        jnp.result_type(*jax.tree.leaves(state.free)),
+    )
+    return normals(key, state.log_density.shape, size, extra, dtype)

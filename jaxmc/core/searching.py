@@ -5,9 +5,10 @@ from typing import Any, ClassVar, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jaxmc.core.arguments import tree_size
 from jaxmc.core.kernel import Kernel
 from jaxmc.core.module import Array, PyTree
-from jaxmc.core.noise import Noise, counted_uniforms, to_normal
+from jaxmc.core.noise import Noise, counted_key, numbers
 from jaxmc.core.state import Info, State, empty_info, select, typed
 
 
@@ -57,32 +58,29 @@ class SearchingKernel(Kernel):
         """The result of a search that is done."""
         return search.state
 
-    def start(self, state: State, numbers: tuple[jax.Array, jax.Array], old: PyTree = None) -> Search:
+    def start(self, state: State, first: tuple[jax.Array, jax.Array], old: PyTree = None) -> Search:
         """A new step, from `first_numbers`."""
-        return Search(
-            state, empty_info(state), jnp.asarray(False), self.begin(state, numbers[0], numbers[1], old)
-        )
+        return Search(state, empty_info(state), jnp.asarray(False), self.begin(state, *first, old))
 
     def first_numbers(self, state: State, words: jax.Array) -> tuple[jax.Array, jax.Array]:
         """The normal and uniform numbers that begin the step with these two words."""
-        leaves = jax.tree.leaves(state.free)
-        numbers = counted_uniforms(words, 0, 3 + sum(leaf.size for leaf in leaves), jnp.result_type(*leaves))
-        return to_normal(numbers[3:]), numbers[:3]
+        size = tree_size(state.free)
+        flat = numbers(counted_key(words, 0), size, 3, jnp.result_type(*jax.tree.leaves(state.free)))
+        return flat[:size], flat[size:]
 
     def next_numbers(self, search: Search, words: jax.Array) -> jax.Array:
         """The uniform numbers of its next evaluation."""
-        return counted_uniforms(
-            words, search.info.num_evaluations + 1, 3, jnp.result_type(*jax.tree.leaves(search.state.free))
-        )
+        dtype = jnp.result_type(*jax.tree.leaves(search.state.free))
+        return numbers(counted_key(words, search.info.num_evaluations + 1), 0, 3, dtype)
 
-    def tick(self, search: Search, numbers: jax.Array) -> Search:
+    def tick(self, search: Search, uniforms: jax.Array) -> Search:
         """One evaluation.
 
         A search that is done keeps its state and info, and must keep what `finish` needs.
         """
         later = self.proceed(
             search._replace(info=search.info._replace(num_evaluations=search.info.num_evaluations + 1)),
-            numbers,
+            uniforms,
         )
         state, info = select(search.done, search[:2], (later.state, typed(later.info, later.state)))
         return Search(state, info, search.done | later.done, later.scratch)
@@ -101,6 +99,3 @@ class SearchingKernel(Kernel):
             lambda carry: ~carry[0].done, tick, (search, self.next_numbers(search, noise.own))
         )
         return self.finish(search), search.info
-
-    def step(self, state: State, key: jax.Array) -> tuple[State, Info]:
-        return self.move(state, self.draw(key, state))

@@ -81,10 +81,8 @@ def select(flag: Array, new: PyTree, old: PyTree) -> PyTree:
     """`new` where `flag`, which may have a chain axis, and `old` elsewhere. Shared leaves are not copied."""
 
     def choose(new: Array, old: Array) -> Array:
-        return (
-            old
-            if new is old
-            else jnp.where(jnp.expand_dims(flag, range(jnp.ndim(flag), jnp.ndim(old))), new, old)
-        )
+        if new is old:
+            return old
+        return jnp.where(jnp.expand_dims(flag, range(jnp.ndim(flag), jnp.ndim(old))), new, old)
 
     return jax.tree.map(choose, new, old)

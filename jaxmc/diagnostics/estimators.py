@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -82,7 +82,7 @@ def autocorrelation(draws: PyTree, max_lag: int | None = None) -> PyTree:
             covariance = autocovariance(chains, pool_chains=False)
             return np.moveaxis(covariance[..., :stop] / covariance[..., :1], -1, 1)
 
-    return _each_array(correlate, draws)
+    return jax.tree.map(correlate, arguments.host_draws(draws))
 
 
 def ebfmi(energy: Any) -> np.ndarray:
@@ -128,7 +128,7 @@ def _estimate(
             messages.add(f"{undefined} a draw is NaN or infinite.")
         return np.where(varies == 1, values, np.nan)[()]
 
-    result = _each_array(estimate, draws)
+    result = jax.tree.map(estimate, arguments.host_draws(draws))
     for message in sorted(messages):
         warnings.warn(message, SamplingWarning, stacklevel=3)
     return result
@@ -145,24 +145,3 @@ def _duplicates(array: np.ndarray) -> list[int]:
     _, first, labels = np.unique(ends[moving].reshape(len(moving), -1), True, True, axis=0)
     later = np.flatnonzero(first[labels] != np.arange(len(moving)))
     return [moving[first[labels[later[0]]]], moving[later[0]]] if later.size else []
-
-
-def _each_array(function: Callable[[np.ndarray], Any], draws: PyTree) -> PyTree:
-    if arguments.is_traced(draws):
-        raise TypeError("Diagnostics run in NumPy: call them outside jit, vmap and grad.")
-
-    def is_list_of_chains(node: PyTree) -> bool:
-        return isinstance(node, list) and all(np.ndim(leaf) < 2 for leaf in jax.tree.leaves(node))
-
-    def apply(path: Any, leaf: Any) -> Any:
-        array, name = np.asarray(leaf), f"draws{jax.tree_util.keystr(path)}"
-        if array.ndim < 2:
-            raise ValueError(
-                f"{name} must be shaped (chain, draw, ...), but has shape {array.shape}. "
-                f"For one chain, pass {name}[None]."
-            )
-        if array.dtype.kind in "cOSU":
-            raise TypeError(f"{name} must hold real numbers, but has dtype {array.dtype}.")
-        return function(array)
-
-    return jax.tree.map_with_path(apply, draws, is_leaf=is_list_of_chains)

@@ -1,14 +1,12 @@
 """A user's function as an argument of compiled code, which is compiled again only if the function changed."""
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jax.extend.core import Literal, jaxprs_in_params
 
-from jaxmc.core.arguments import raw
+from jaxmc.core.dependence import all_equations, held_numbers
 from jaxmc.core.module import PyTree
 
 
@@ -28,7 +26,8 @@ class _Operations:
 
     def __init__(self, jaxpr: Any, structure: Any) -> None:
         self.jaxpr, self.structure = jaxpr, structure
-        self.content = (structure, str(jaxpr), *_unprinted(jaxpr))
+        callbacks = (equation.params.get("callback") for equation in all_equations(jaxpr))
+        self.content = (structure, str(jaxpr), *callbacks, *held_numbers(jaxpr))
 
     def __call__(self, constants: list[Any], *given: PyTree) -> PyTree:
         return self.structure.unflatten(jax.core.eval_jaxpr(self.jaxpr, constants, *jax.tree.leaves(given)))
@@ -38,16 +37,3 @@ class _Operations:
 
     def __hash__(self) -> int:
         return hash(self.content)
-
-
-def _unprinted(jaxpr: Any) -> Iterator[Hashable]:
-    """What the text of a jaxpr may leave out: callbacks, exact numbers, and inner functions' arrays."""
-    for equation in jaxpr.eqns:
-        yield equation.params.get("callback")
-        values = [operand.val for operand in equation.invars if isinstance(operand, Literal)]
-        values += [
-            each for inner in jax.tree.leaves(equation.params) for each in getattr(inner, "consts", ())
-        ]
-        yield from (np.asarray(raw(value)).tobytes() for value in values)
-        for inner in jaxprs_in_params(equation.params):
-            yield from _unprinted(inner)

@@ -80,9 +80,6 @@ class Walk(Kernel):
     def move(self, state: State, noise: Noise) -> tuple[State, Info]:
         return _moved(state, self.follow(state.position, noise.own), self.size)
 
-    def step(self, state: State, key: jax.Array) -> tuple[State, Info]:
-        return self.move(state, self.draw(key, state))
-
 
 def simulate(chain: Chain, start: Any, *, key: jax.Array, num_steps: int, num_chains: int = 1) -> jax.Array:
     """Paths of state indices, shaped (chain, step), from a state or a distribution.

@@ -12,6 +12,7 @@ import numpy as np
 
 from jaxmc.adapt.tuner import Tuner, can_diverge, with_tunable_metric
 from jaxmc.adapt.window import Window, concatenate
+from jaxmc.core.arguments import tree_size
 from jaxmc.core.memory import check_draws_fit
 from jaxmc.core.state import State
 from jaxmc.core.tracing import trial
@@ -69,7 +70,7 @@ class Attempt:
         kernel = request.kernel.replace(args=resources.runner.place(request.kernel.args))
         free, version = free_shapes(kernel, init), self._trial.version
         layout = choose_layout(
-            sum(leaf.size for leaf in jax.tree.leaves(free)),
+            tree_size(free),
             self._trial,
             request.num_chains,
             request.target_ess,

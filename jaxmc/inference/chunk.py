@@ -7,6 +7,7 @@ import jax
 import numpy as np
 from jax.flatten_util import ravel_pytree
 
+from jaxmc.core.arguments import tree_size
 from jaxmc.core.composite import Composite
 from jaxmc.core.driver import fill, put_rows, recorded, room
 from jaxmc.core.kernel import Kernel
@@ -77,7 +78,7 @@ def watched_slice(num_chains: int) -> slice:
 
 def capacity(states: State, num_groups: int = 1) -> int:
     """The most draws that a chunk holds of each group of these chains."""
-    numbers = sum(leaf.size for leaf in jax.tree.leaves(states.position)) // num_groups
+    numbers = tree_size(states.position) // num_groups
     return int(np.clip(CHUNK_NUMBERS // numbers, WINDOW, 256))
 
 

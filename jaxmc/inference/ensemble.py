@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxmc.adapt.window import Window, concatenate
 from jaxmc.core.composite import Composite
-from jaxmc.core.host import in_this_context
+from jaxmc.core.host import CHUNK_SECONDS, in_this_context
 from jaxmc.core.kernel import Kernel
 from jaxmc.core.module import PyTree
 from jaxmc.core.state import Info, State
@@ -20,11 +20,8 @@ from jaxmc.inference.layout import Layout
 from jaxmc.inference.runner import Runner
 from jaxmc.storage.journal import Journal
 
-CHUNK_SECONDS = 0.3
-"""A chunk of sampling is cut to about this long, for progress and Ctrl-C. Cuts do not change the draws."""
-
 CHUNKS_APART = 3
-"""Groups wait for each other after about this many such chunks. That is the most that Ctrl-C loses."""
+"""Groups wait for each other after about this many chunks. That is the most that Ctrl-C loses."""
 
 
 class Ensemble:

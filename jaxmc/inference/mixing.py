@@ -6,6 +6,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
+from jaxmc.core.arguments import tree_size
 from jaxmc.core.module import PyTree
 from jaxmc.diagnostics import series
 from jaxmc.diagnostics.series import TAILS, Series, Statistic
@@ -44,7 +45,7 @@ class Mixing(NamedTuple):
 def tabulate(draws: PyTree, statistics: Sequence[Statistic], only: np.ndarray | None = None) -> np.ndarray:
     """The statistics of each scalar quantity in a pytree of draws, or of those in a mask, one to a column."""
     leaves = [leaf.reshape(*leaf.shape[:2], -1) for leaf in jax.tree.leaves(draws) if leaf.size]
-    if len(leaves) > 1 and sum(leaf.size for leaf in leaves) <= 10 * series.BLOCK_SIZE:
+    if len(leaves) > 1 and tree_size(leaves) <= 10 * series.BLOCK_SIZE:
         leaves = [np.concatenate(leaves, -1)]  # Many small leaves then cost one call.
     ends = np.cumsum([leaf.shape[-1] for leaf in leaves])
     masks = np.split(np.ones(ends[-1], bool) if only is None else only, ends[:-1])

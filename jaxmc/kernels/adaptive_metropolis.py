@@ -9,8 +9,8 @@ from jax.flatten_util import ravel_pytree
 from jaxmc.core import arguments
 from jaxmc.core.metropolis import MetropolisKernel, Proposal, metropolis
 from jaxmc.core.module import Array, PyTree, Scalar
-from jaxmc.core.noise import Noise, to_normal
-from jaxmc.core.scaled import draw_uniforms
+from jaxmc.core.noise import Noise
+from jaxmc.core.scaled import draw_normals
 from jaxmc.core.state import Info, State
 
 TARGET_ACCEPTANCE = 0.25
@@ -45,8 +45,8 @@ class AdaptiveMetropolis(MetropolisKernel):
         return super().evaluate(free)._replace(memory=Learned(factor, jnp.int32(0)))
 
     def draw(self, key: jax.Array, state: State) -> Noise:
-        vector, (uniform,) = draw_uniforms(key, state, extra=1)
-        return Noise((to_normal(vector), uniform))
+        vector, (uniform,) = draw_normals(key, state, extra=1)
+        return Noise((vector, uniform))
 
     def move(self, state: State, noise: Noise) -> tuple[State, Info]:
         normal, uniform = noise.own

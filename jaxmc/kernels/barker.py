@@ -8,8 +8,8 @@ from jax.flatten_util import ravel_pytree
 
 from jaxmc.core.metropolis import MetropolisKernel, Proposal
 from jaxmc.core.module import PyTree
-from jaxmc.core.noise import Noise, to_normal
-from jaxmc.core.scaled import ScaledKernel, draw_uniforms
+from jaxmc.core.noise import Noise, uniforms
+from jaxmc.core.scaled import ScaledKernel, draw_normals
 from jaxmc.core.state import State
 
 
@@ -25,8 +25,8 @@ class Barker(ScaledKernel, MetropolisKernel):
 
     def draw(self, key: jax.Array, state: State) -> Noise:
         first, second = jax.random.split(key)
-        vector, (uniform,) = draw_uniforms(first, state, extra=1)
-        return Noise(((to_normal(vector), draw_uniforms(second, state, extra=0)[0]), uniform))
+        vector, (uniform,) = draw_normals(first, state, extra=1)
+        return Noise(((vector, uniforms(second, vector.shape, vector.dtype)), uniform))
 
     def propose(self, state: State, noise: tuple[jax.Array, jax.Array], shared: PyTree) -> Proposal:
         def slope(state: State) -> jax.Array:

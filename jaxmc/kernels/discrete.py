@@ -70,9 +70,6 @@ class SiteKernel(Kernel):
         state, total = once(0, start) if count == 1 else jax.lax.fori_loop(0, count, once, start)
         return state, averaged(total, count)
 
-    def step(self, state: State, key: jax.Array) -> tuple[State, Info]:
-        return self.move(state, self.draw(key, state))
-
     def gain(
         self, state: State, sites: jax.Array, values: jax.Array, move: tuple[Any, ...]
     ) -> tuple[Array, Array]:

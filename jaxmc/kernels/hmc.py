@@ -10,8 +10,8 @@ from jaxmc.core import arguments
 from jaxmc.core.integrator import leapfrog
 from jaxmc.core.metropolis import MetropolisKernel, Proposal
 from jaxmc.core.module import PyTree, Scalar, static
-from jaxmc.core.noise import Noise, to_normal
-from jaxmc.core.scaled import ScaledKernel, draw_uniforms
+from jaxmc.core.noise import Noise
+from jaxmc.core.scaled import ScaledKernel, draw_normals
 from jaxmc.core.state import State
 
 MAX_STEPS = 1024
@@ -58,15 +58,15 @@ class HMC(ScaledKernel, MetropolisKernel):
         )
 
     def draw(self, key: jax.Array, state: State) -> Noise:
-        vector, (uniform, shrink, spread) = draw_uniforms(key, state, extra=3)
+        vector, (uniform, shrink, spread) = draw_normals(key, state, extra=3)
         spread = 1 + self._like(uniform, self.jitter) * (2 * spread.ravel()[0] - 1)
         factor = jnp.minimum(shrink / (self._like(uniform, self.short_steps) + 1e-12), 1) ** 2
         if self.num_steps is not None:
-            return Noise(((to_normal(vector), factor * spread), uniform))
+            return Noise(((vector, factor * spread), uniform))
         steps = spread * self._like(uniform, self.trajectory_length / self.step_size)
         steps = jnp.minimum(steps, MAX_STEPS)
         whole = jnp.ceil(steps)
-        return Noise(((to_normal(vector), factor * steps / whole), uniform), whole.astype(jnp.int32))
+        return Noise(((vector, factor * steps / whole), uniform), whole.astype(jnp.int32))
 
     def propose(self, state: State, noise: tuple[jax.Array, jax.Array], shared: PyTree) -> Proposal:
         momentum, factor = noise

@@ -7,8 +7,8 @@ import jax
 from jaxmc.core.integrator import leapfrog
 from jaxmc.core.metropolis import MetropolisKernel, Proposal
 from jaxmc.core.module import PyTree
-from jaxmc.core.noise import Noise, to_normal
-from jaxmc.core.scaled import ScaledKernel, draw_uniforms
+from jaxmc.core.noise import Noise
+from jaxmc.core.scaled import ScaledKernel, draw_normals
 from jaxmc.core.state import State
 
 
@@ -23,8 +23,8 @@ class MALA(ScaledKernel, MetropolisKernel):
     target_acceptance: ClassVar[float] = 0.6  # The optimum in many dimensions is 0.574.
 
     def draw(self, key: jax.Array, state: State) -> Noise:
-        vector, (uniform,) = draw_uniforms(key, state, extra=1)
-        return Noise((to_normal(vector), uniform))
+        vector, (uniform,) = draw_normals(key, state, extra=1)
+        return Noise((vector, uniform))
 
     def propose(self, state: State, noise: jax.Array, shared: PyTree) -> Proposal:
         return leapfrog(self, state, noise, self.step_size / 2, self.step_size, 1)

@@ -10,11 +10,9 @@ from jax.flatten_util import ravel_pytree
 
 from jaxmc.core.metropolis import MetropolisKernel, Proposal
 from jaxmc.core.module import PyTree, static
-from jaxmc.core.noise import Noise, to_normal
-from jaxmc.core.scaled import ScaledKernel, draw_uniforms
+from jaxmc.core.noise import Noise
+from jaxmc.core.scaled import ScaledKernel, draw_normals
 from jaxmc.core.state import State
-
-_FROM_UNIFORM = {"gaussian": to_normal, "uniform": lambda uniform: 2 * uniform - 1}
 
 
 class RandomWalk(ScaledKernel, MetropolisKernel):
@@ -35,14 +33,14 @@ class RandomWalk(ScaledKernel, MetropolisKernel):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if not callable(self.noise) and self.noise not in _FROM_UNIFORM:
+        if not callable(self.noise) and self.noise not in ("gaussian", "uniform"):
             raise ValueError(f"noise must be 'gaussian', 'uniform' or a function, but is {self.noise!r}.")
 
     def draw(self, key: jax.Array, state: State) -> Noise:
         if callable(self.noise):
             return super().draw(key, state)
-        vector, (uniform,) = draw_uniforms(key, state, extra=1)
-        return Noise((_FROM_UNIFORM[self.noise](vector), uniform))
+        vector, (uniform,) = draw_normals(key, state, extra=1)
+        return Noise((vector if self.noise == "gaussian" else jax.lax.erf(vector * 0.5**0.5), uniform))
 
     def propose(self, state: State, noise: jax.Array, shared: PyTree) -> Proposal:
         point, unravel = ravel_pytree(state.free)

@@ -10,9 +10,9 @@ from jax.flatten_util import ravel_pytree
 from jaxmc.core import arguments
 from jaxmc.core.kernel import Kernel
 from jaxmc.core.module import PyTree, Scalar, static
-from jaxmc.core.noise import Noise, to_normal
+from jaxmc.core.noise import Noise
 from jaxmc.core.posterior import Posterior
-from jaxmc.core.scaled import draw_uniforms
+from jaxmc.core.scaled import draw_normals
 from jaxmc.core.state import Info, State, select
 from jaxmc.core.target import Target
 
@@ -48,7 +48,7 @@ class SGLD(Kernel):
     def draw(self, key: jax.Array, state: State) -> Noise:
         first, second = jax.random.split(key)
         words = jax.random.bits(second, (*state.log_density.shape, self.batch_size), jnp.uint32)
-        return Noise((to_normal(draw_uniforms(first, state, extra=0)[0]), words))
+        return Noise((draw_normals(first, state, extra=0)[0], words))
 
     def move(self, state: State, noise: Noise) -> tuple[State, Info]:
         normal, words = noise.own
@@ -59,9 +59,6 @@ class SGLD(Kernel):
         sound = jnp.isfinite(moved.log_density)
         state = select(sound, moved, state)
         return state, Info(sound, sound, ~sound, -state.log_density, 1)
-
-    def step(self, state: State, key: jax.Array) -> tuple[State, Info]:
-        return self.move(state, self.draw(key, state))
 
     def _estimate(self, free: PyTree, rows: jax.Array) -> State:
         posterior: Any = self.log_density

@@ -15,7 +15,7 @@ from jaxmc.core.estimate import Estimate
 from jaxmc.core.kernel import Kernel
 from jaxmc.core.metropolis import Proposal, metropolis
 from jaxmc.core.module import Array, PyTree, static
-from jaxmc.core.noise import Noise, to_normal, uniforms
+from jaxmc.core.noise import Noise, normals
 from jaxmc.core.posterior import Posterior
 from jaxmc.core.state import Info, State, select
 from jaxmc.kernels.hmc import HMC
@@ -174,8 +174,8 @@ class ParallelTempering(Composite):
         size = arguments.tree_size(state.free) // state.log_density.size
         each_rung = jax.vmap(lambda part, *rest: part.draw(*rest), (0, 0, len(batch)), Noise(len(batch), 0))
         rungs = each_rung(self._stacked(), keys[1:], state.memory.reports.state)
-        numbers = uniforms(keys[0], (*batch, size + len(self.parts)), state.log_density.dtype)
-        return Noise((rungs.own, to_normal(numbers[..., :size]), numbers[..., size:]), rungs.shared)
+        normal, numbers = normals(keys[0], batch, size, len(self.parts), state.log_density.dtype)
+        return Noise((rungs.own, normal, jnp.moveaxis(numbers, 0, -1)), rungs.shared)
 
     def move(self, state: State, noise: Noise) -> tuple[State, Info]:
         own, normal, numbers = noise.own

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmc.core import arguments
+from jaxmc.core.host import CHUNK_SECONDS
 from jaxmc.core.kernel import Kernel
 from jaxmc.core.memory import check_fits, tree_bytes
 from jaxmc.core.module import Array, PyTree
@@ -23,9 +24,6 @@ LEAST_PAIRS = 1024
 
 COVERED = 0.99
 """The lag is chosen so that this share of pairs meet within one lag. Longer ones hardly tighten the bound."""
-
-CHUNK_SECONDS = 0.3
-"""Control returns to Python about this often, for Ctrl-C."""
 
 
 class Window(NamedTuple):

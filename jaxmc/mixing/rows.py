@@ -1,7 +1,5 @@
 """A finite chain in the form that can be coupled."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,9 +10,7 @@ from jaxmc.core.memory import check_fits
 from jaxmc.core.module import Array, PyTree
 from jaxmc.core.noise import Noise, uniforms
 from jaxmc.core.state import Info, State, empty_info
-from jaxmc.finite.balance import listed_rows
 from jaxmc.finite.base import Chain
-from jaxmc.finite.sparse import Sparse
 from jaxmc.finite.walk import state_at
 from jaxmc.kernels.categorical import draw_index
 from jaxmc.mixing.transport import MOST_PAIRED
@@ -37,8 +33,7 @@ class Rows(Kernel):
     @classmethod
     def of(cls, chain: Chain) -> "Rows":
         """Tabulate a chain."""
-        rows = listed_rows(chain)
-        matrix: Any = scipy.sparse.csr_array(rows.entries if isinstance(rows, Sparse) else rows)
+        matrix = chain._transitions()
         size, degrees = chain.num_states, np.diff(matrix.indptr)
         check_fits("A coupling", 24 * size * int(degrees.max()), "It pads every row to the longest.")
         used = np.arange(degrees.max()) < degrees[:, None]

@@ -5,9 +5,7 @@ from typing import Any
 import numpy as np
 
 from jaxmc.core.arguments import is_traced
-from jaxmc.finite.balance import listed_rows
 from jaxmc.finite.chain import MarkovChain
-from jaxmc.finite.sparse import Sparse
 
 
 def check_chain(chain: Any, most: float, remedy: str) -> None:
@@ -27,8 +25,7 @@ def check_chain(chain: Any, most: float, remedy: str) -> None:
 
 def dense_matrix(chain: MarkovChain) -> np.ndarray:
     """For a chain that `check_chain` has found small enough."""
-    rows = listed_rows(chain)
-    return rows.entries.toarray() if isinstance(rows, Sparse) else rows
+    return chain._transitions().toarray()
 
 
 def chance_label(chance: float) -> str:
