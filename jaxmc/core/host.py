@@ -9,9 +9,13 @@ from typing import Any
 import jax
 import psutil
 import threadpoolctl
+from jax.extend.core import get_opaque_trace_state
 
 CHUNK_SECONDS = 0.3
 """Compiled work returns to Python about this often, for progress and Ctrl-C. Cuts do not change results."""
+
+WIDE_VECTORS = {"xla_cpu_prefer_vector_width": 512}
+"""Compiler options that let XLA use all of a CPU's vector unit. Only the outermost jit may be given them."""
 
 
 def num_cores() -> int:
@@ -24,6 +28,18 @@ def on_cpu() -> bool:
     """Whether JAX computes on the host too."""
     device = jax.default_device.value or jax.default_backend()
     return getattr(device, "platform", device) == "cpu"
+
+
+def is_tracing() -> bool:
+    """Whether the caller is under jit, vmap, grad or the like."""
+    with jax.core.eval_context():
+        outermost = get_opaque_trace_state()
+    return get_opaque_trace_state() != outermost
+
+
+def largest_divisor(number: int, most: int) -> int:
+    """The largest size, up to `most`, of equal parts of `number`."""
+    return max(divisor for divisor in range(1, most + 1) if number % divisor == 0)
 
 
 def in_this_context(work: Callable[[], Any]) -> Callable[[], Any]:

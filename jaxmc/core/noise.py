@@ -28,9 +28,9 @@ class Noise(NamedTuple):
     shared: PyTree = None
 
 
-def scramble(words: jax.Array) -> jax.Array:
+def scramble(words: jax.Array, stream: Scalar = 0) -> jax.Array:
     """Two words that look random, from the two words of a key. Neighbouring seeds end up far apart."""
-    return jax.random.key_data(jax.random.fold_in(step_key(words, 0), 0))
+    return jax.random.key_data(jax.random.fold_in(step_key(words, 0), stream))
 
 
 def step_key(words: jax.Array, step: Scalar) -> jax.Array:
@@ -55,42 +55,52 @@ def uniforms(key: jax.Array, shape: tuple[int, ...], dtype: Any) -> jax.Array:
 
     A 0 would accept any proposal, and float32 yields one every eight million draws.
     """
-    return _whole(lambda key: numbers(key, 0, math.prod(shape), dtype))(key).reshape(shape)
+
+    def generate(key: jax.Array) -> jax.Array:
+        first, second = threefry(jax.random.key_data(key), math.prod(shape))
+        if (digits := jnp.finfo(dtype).nmant) < 32:
+            return _fraction(first, digits, np.float32).astype(dtype)
+        return (first.astype(dtype) + _fraction(second, digits - 32, dtype)) * 2.0**-32
+
+    return _whole(generate)(key).reshape(shape)
 
 
 def normals(
     key: jax.Array, batch: tuple[int, ...], size: int, extra: int, dtype: Any
 ) -> tuple[jax.Array, jax.Array]:
-    """Standard normal numbers shaped (*batch, size), and `uniforms` shaped (extra, *batch).
+    """Standard normal numbers shaped (*batch, size), and uniform ones shaped (extra, *batch).
 
     They are made as one flat array, which compiles one generator and fills the vector units at any size.
     """
     count = math.prod(batch)
-    flat = _whole(lambda key: numbers(key, count * size, count * extra, dtype))(key)
-    return flat[: count * size].reshape(*batch, size), flat[count * size :].reshape(extra, *batch)
+    normal, uniform = _whole(lambda key: numbers(key, count * size, count * extra, dtype))(key)
+    return normal.reshape(*batch, size), uniform.reshape(extra, *batch)
 
 
-def numbers(key: jax.Array, num_normal: int, num_uniform: int, dtype: Any) -> jax.Array:
-    """A vector of standard normal numbers and then uniform ones. Each takes 64 random bits."""
-    places = jax.lax.iota(jnp.uint32, num_normal + num_uniform)
-    first, second = threefry(jax.random.key_data(key), places)
-    real, digits = jnp.promote_types(dtype, jnp.float32), jnp.finfo(dtype).nmant
-    if digits < 32:
-        uniform = _fraction(first, digits, real)
-    else:
-        uniform = (first.astype(real) + _fraction(second, digits - 32, real)) * 2.0**-32
-    if not num_normal:
-        return uniform.astype(dtype)
-    # Box and Muller's transform. Its radius ends at 6.7, beyond which lies 1e-11 of the mass.
-    radius = jnp.sqrt(-2 * jnp.log(_fraction(first, 31, real)))
-    normal = radius * _sine(math.pi * (_fraction(second, 31, real) - 0.5))
-    return jnp.where(places < num_normal, normal, uniform).astype(dtype)
+def numbers(key: jax.Array, num_normal: int, num_uniform: int, dtype: Any) -> tuple[jax.Array, jax.Array]:
+    """A vector of standard normal numbers and one of uniform numbers. Each number takes 32 random bits."""
+    real, digits = jnp.promote_types(dtype, jnp.float32), min(jnp.finfo(dtype).nmant, 31)
+    middle = (num_normal + 1) // 2
+
+    def generate(key: jax.Array) -> jax.Array:
+        # On a CPU each loop has one output, so it yields both words only as one complex number.
+        words = threefry(jax.random.key_data(key), middle + (num_uniform + 1) // 2)
+        return jax.lax.complex(*(_fraction(word, digits, real) for word in words))
+
+    pairs = _whole(generate)(key)
+    # Box and Muller's transform, to seven digits. Its radius ends at 5.8, or for float64 at 6.7.
+    radius = jnp.sqrt(-2 * jnp.log(pairs[:middle].real.astype(np.float32)))
+    angle = math.pi * (2 * pairs[:middle].imag - 1).astype(np.float32)
+    sine = jnp.sign(angle) * _sine(math.pi / 2 - abs(math.pi / 2 - abs(angle)))
+    normal = jnp.concatenate([radius * sine, radius * _sine(math.pi / 2 - abs(angle))])
+    uniform = jnp.concatenate([pairs[middle:].real, pairs[middle:].imag])
+    return normal[:num_normal].astype(dtype), uniform[:num_uniform].astype(dtype)
 
 
-def threefry(words: jax.Array, counts: jax.Array) -> tuple[jax.Array, jax.Array]:
+def threefry(words: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
     """JAX's default generator, unrolled. On a CPU, JAX's own is a loop that takes far longer."""
     keys = words[0], words[1], words[0] ^ words[1] ^ np.uint32(_PARITY)
-    first, second = keys[0], counts + keys[1]
+    first, second = keys[0], jax.lax.iota(jnp.uint32, count) + keys[1]
     for done in range(1, 21):
         turn = np.uint32(_ROTATIONS[(done - 1) % 8])
         first = jax.lax.add(first, second)
@@ -107,25 +117,32 @@ def _fraction(bits: jax.Array, digits: int, dtype: Any) -> jax.Array:
 
 
 def _sine(angle: jax.Array) -> jax.Array:
-    """Within pi / 2 of 0, by its series. A CPU takes `jnp.sin` of one number at a time."""
+    """Within pi / 2 of 0, by its series, to float32. A CPU takes `jnp.sin` of one number at a time."""
     total, square = jnp.ones_like(angle), angle * angle
-    for power in range(21 if angle.dtype == np.float64 else 11, 1, -2):
+    for power in range(11, 1, -2):
         total = 1 - total * (square * (1 / (power * (power - 1))))
     return angle * total
 
 
-def _whole(generate: Callable[[jax.Array], jax.Array]) -> Callable[[jax.Array], jax.Array]:
+def _whole(generate: Callable[[jax.Array], PyTree]) -> Callable[[jax.Array], PyTree]:
     """On a CPU, XLA copies a generator into everything that uses its numbers, and drops an optimization
     barrier before doing so. A branch that it cannot decide keeps the generator whole, under vmap too."""
 
     def once(key: jax.Array) -> jax.Array:
         word, like = jax.random.key_data(key).ravel()[0], jax.eval_shape(generate, key)
         return jax.lax.cond(
-            word * (word + 1) % 2 == 0, lambda: generate(key), lambda: jnp.full(like.shape, word, like.dtype)
+            word * (word + 1) % 2 == 0,
+            lambda: generate(key),
+            lambda: jax.tree.map(lambda leaf: jnp.full(leaf.shape, word, leaf.dtype), like),
         )
 
     whole = custom_vmap(lambda key: jax.lax.platform_dependent(key, cpu=once, default=generate))
-    whole.def_vmap(lambda size, batched, keys: (_whole(jax.vmap(generate))(keys), True))
+
+    @whole.def_vmap
+    def batched(size: int, mapped: Any, keys: jax.Array) -> tuple[PyTree, PyTree]:
+        made = _whole(jax.vmap(generate))(keys)
+        return made, jax.tree.map(lambda _: True, made)
+
     return whole
 
 

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from jaxmc.core import arguments
+from jaxmc.core.blocks import count_blocks, in_blocks
 from jaxmc.core.dependence import chooses
 from jaxmc.core.driver import each_chain, fill, put_rows, recorded, room
 from jaxmc.core.kernel import Kernel
@@ -40,6 +41,17 @@ class Trace(NamedTuple):
     info: Info
 
 
+class _Plan(NamedTuple):
+    """What a run is compiled for. `version` is from `trial`, and only keys the cache."""
+
+    burn_in: int
+    num_draws: int
+    thin: int
+    record: Any
+    version: bytes
+    one_by_one: bool
+
+
 def run(
     kernel: Kernel,
     positions: PyTree,
@@ -68,9 +80,10 @@ def run(
     num_draws, spare = divmod(arguments.count("num_steps", num_steps, least=thin), thin)
     burn_in = arguments.count("burn_in", burn_in, least=0) + spare
     given, (kernel, states, tried) = kernel, start(kernel, positions, record)
-    check_draws_fit(tried.draw, len(states.log_density), num_draws)
-    one_by_one = tried.one_by_one(len(states.log_density))
-    trace = _scan(kernel, states, words, burn_in, num_draws, thin, record, tried.version, one_by_one)
+    check_draws_fit(tried.draw, num_chains := len(states.log_density), num_draws)
+    plan = _Plan(burn_in, num_draws, thin, record, tried.version, tried.one_by_one(num_chains))
+    apart = tried.fixed_cost and not kernel.ensemble  # A call to Python may not be safe on two threads.
+    trace = in_blocks(_scan, plan, (kernel, words), states, count_blocks(num_chains) if apart else 1)
     if not pathwise and arguments.is_traced((trace, given)) and makes_decisions(kernel, states):
         return undifferentiable(_NO_DERIVATIVE, (trace, jax.tree.leaves(given)))[0]
     return trace
@@ -98,7 +111,7 @@ def start(kernel: Kernel, positions: PyTree, record: Any) -> tuple[Kernel, State
 
     tried = trial(kernel, chain, record)
     states = _start(kernel, positions, tried.version, tried.one_by_one(len(jax.tree.leaves(positions)[0])))
-    if not arguments.is_traced((kernel, positions)):
+    if not arguments.is_traced((kernel, positions, states)):
         kernel.check(positions)
     _check_starts(states)
     if memory is not None and _layout(memory) == _layout(states.memory):
@@ -111,19 +124,9 @@ def _start(kernel: Kernel, starts: PyTree, version: bytes, one_by_one: bool) -> 
     return each_chain(kernel.init, one_by_one)(starts)
 
 
-@partial(jax.jit, static_argnums=(3, 4, 5, 6, 7, 8))
-def _scan(
-    kernel: Kernel,
-    states: State,
-    words: jax.Array,
-    burn_in: int,
-    num_draws: int,
-    thin: int,
-    record: Any,
-    version: bytes,
-    one_by_one: bool,
-) -> Trace:
-    words = scramble(words)
+def _scan(plan: _Plan, common: tuple[Kernel, jax.Array], states: State, block: jax.Array) -> Trace:
+    burn_in, num_draws, thin, record, _, one_by_one = plan
+    kernel, words = common[0], scramble(common[1], block)
     if burn_in:
         states = kernel.end_warmup(fill(kernel, states, words, (0, 1, burn_in), one_by_one=one_by_one)[0])
 

@@ -64,14 +64,13 @@ class SearchingKernel(Kernel):
 
     def first_numbers(self, state: State, words: jax.Array) -> tuple[jax.Array, jax.Array]:
         """The normal and uniform numbers that begin the step with these two words."""
-        size = tree_size(state.free)
-        flat = numbers(counted_key(words, 0), size, 3, jnp.result_type(*jax.tree.leaves(state.free)))
-        return flat[:size], flat[size:]
+        dtype = jnp.result_type(*jax.tree.leaves(state.free))
+        return numbers(counted_key(words, 0), tree_size(state.free), 3, dtype)
 
     def next_numbers(self, search: Search, words: jax.Array) -> jax.Array:
         """The uniform numbers of its next evaluation."""
         dtype = jnp.result_type(*jax.tree.leaves(search.state.free))
-        return numbers(counted_key(words, search.info.num_evaluations + 1), 0, 3, dtype)
+        return numbers(counted_key(words, search.info.num_evaluations + 1), 0, 3, dtype)[1]
 
     def tick(self, search: Search, uniforms: jax.Array) -> Search:
         """One evaluation.

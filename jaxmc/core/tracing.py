@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from jaxmc.core.arguments import is_traced, raw
-from jaxmc.core.dependence import factorising_work, has_fixed_cost, largest_array
+from jaxmc.core.dependence import factorising_work, has_fixed_cost, held_numbers, largest_array
 from jaxmc.core.host import on_cpu
 from jaxmc.core.kernel import Kernel
 from jaxmc.core.module import PyTree
@@ -90,6 +90,7 @@ def trial(kernel: Kernel, position: PyTree, record: Callable[[PyTree], PyTree] |
     for constant in traced.consts:
         if not is_traced(constant):
             digest.update(np.ravel(raw(constant)).view(np.uint8).data)
+    digest.update(b"".join(held_numbers(traced.jaxpr)))
     version = digest.digest() + "".join(re.findall(_ADDRESS, text)).encode()
     largest = largest_array(traced.jaxpr, len(jax.tree.leaves(kernel)))
     return Trial(

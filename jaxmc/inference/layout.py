@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxmc.core.host import num_cores, on_cpu
+from jaxmc.core.host import largest_divisor, num_cores, on_cpu
 from jaxmc.core.tracing import Trial
 
 NUM_STARTS = 32
@@ -70,12 +70,8 @@ def choose_layout(
         )
     most_groups = min(num_cores(), max(num_chains // LEAST_GROUP, 2)) if on_cpu() else 1
     num_groups, num_starts = (
-        num_groups or _largest_divisor(num_chains, most_groups),
-        _largest_divisor(num_chains, NUM_STARTS),
+        num_groups or largest_divisor(num_chains, most_groups),
+        largest_divisor(num_chains, NUM_STARTS),
     )
     superchains = np.arange(num_chains) // (num_chains // num_starts if num_starts >= LEAST_GROUP else 1)
     return Layout(size, num_chains, num_groups, superchains, work.one_by_one(num_chains))
-
-
-def _largest_divisor(number: int, most: int) -> int:
-    return max(divisor for divisor in range(1, most + 1) if number % divisor == 0)

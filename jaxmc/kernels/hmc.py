@@ -23,8 +23,8 @@ class HMC(ScaledKernel, MetropolisKernel):
 
     Attributes:
         num_steps: The number of leapfrog steps. If None, it follows from `trajectory_length`.
-        trajectory_length: The mean time to integrate for, in equal steps of at most `step_size`. All chains
-            of a `run` share each draw of it, so none waits for another.
+        trajectory_length: The mean time to integrate for, in equal steps of at most `step_size`. Chains that
+            step together share each draw of it, so none waits for another.
         jitter: That time, or the step size if `num_steps` is given, is multiplied by a uniform number
             between 1 - jitter and 1 + jitter. This keeps trajectories from returning to where they began.
         short_steps: The chance that a chain shrinks its steps, for one move, by a uniform factor squared.

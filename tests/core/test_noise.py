@@ -16,7 +16,7 @@ def test_uniforms_reach_neither_end():
 def test_the_unrolled_generator_is_threefry():
     words, counts = np.array([7, 2**32 - 5], np.uint32), np.arange(100, dtype=np.uint32)
     expected = jax.extend.random.threefry_2x32(words, np.concatenate([0 * counts, counts]))
-    np.testing.assert_array_equal(np.concatenate(noise.threefry(words, counts)), expected)
+    np.testing.assert_array_equal(np.concatenate(noise.threefry(words, 100)), expected)
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])

@@ -1,0 +1,58 @@
+"""Many chains on a CPU, as blocks that stay in its cache and share out its cores."""
+
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxmc.core.host import WIDE_VECTORS, in_this_context, is_tracing, largest_divisor, num_cores, on_cpu
+from jaxmc.core.module import PyTree
+
+SMALLEST, LARGEST = 64, 256
+"""The chains in a block: enough to hide the cost of each operation, and few enough for the cache."""
+
+
+def count_blocks(num_chains: int) -> int:
+    """It does not depend on the cores, so neither do the draws."""
+    size = largest_divisor(num_chains, LARGEST)
+    return num_chains // size if size >= SMALLEST and on_cpu() and jax.device_count() == 1 else 1
+
+
+def in_blocks(work: Callable[..., PyTree], fixed: Any, common: PyTree, chains: PyTree, count: int) -> PyTree:
+    """`work(fixed, common, block, index)` for `count` blocks of `chains`, joined along the chain axis.
+
+    It is compiled for each value of `fixed`.
+    """
+    if is_tracing():
+        return _traced_lane(work, fixed, count, common, chains, np.arange(count))
+    lanes = np.arange(count).reshape(largest_divisor(count, num_cores()), -1)
+    calls = [partial(_lane, work, fixed, count, common, chains, lane) for lane in lanes]
+    if len(calls) == 1:
+        return calls[0]()
+
+    def finish(call: Callable[[], PyTree]) -> PyTree:
+        return jax.block_until_ready(call())
+
+    with ThreadPoolExecutor(len(calls)) as pool:
+        futures = [pool.submit(in_this_context(partial(finish, call))) for call in calls]
+        return _joined([future.result() for future in futures])
+
+
+def _some_blocks(work: Any, fixed: Any, count: int, common: PyTree, chains: PyTree, indices: Any) -> PyTree:
+    if count == 1:
+        return work(fixed, common, chains, 0)
+
+    def one(index: jax.Array) -> PyTree:
+        block = jax.tree.map(lambda x: x.reshape(count, len(x) // count, *x.shape[1:])[index], chains)
+        return work(fixed, common, block, index)
+
+    return jax.tree.map(lambda leaf: jax.lax.collapse(leaf, 0, 2), jax.lax.map(one, indices))
+
+
+_traced_lane = jax.jit(_some_blocks, static_argnums=(0, 1, 2))
+_lane = jax.jit(_some_blocks, static_argnums=(0, 1, 2), compiler_options=WIDE_VECTORS)
+_joined = jax.jit(lambda lanes: jax.tree.map(lambda *leaves: jnp.concatenate(leaves), *lanes))
