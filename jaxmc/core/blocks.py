@@ -9,7 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmc.core.host import WIDE_VECTORS, in_this_context, is_tracing, largest_divisor, num_cores, on_cpu
+from jaxmc.core.compiling import outermost_jit
+from jaxmc.core.host import in_this_context, is_tracing, largest_divisor, num_cores, on_cpu
 from jaxmc.core.module import PyTree
 
 SMALLEST, LARGEST = 64, 256
@@ -54,5 +55,5 @@ def _some_blocks(work: Any, fixed: Any, count: int, common: PyTree, chains: PyTr
 
 
 _traced_lane = jax.jit(_some_blocks, static_argnums=(0, 1, 2))
-_lane = jax.jit(_some_blocks, static_argnums=(0, 1, 2), compiler_options=WIDE_VECTORS)
+_lane = outermost_jit(_some_blocks, num_static=3)
 _joined = jax.jit(lambda lanes: jax.tree.map(lambda *leaves: jnp.concatenate(leaves), *lanes))

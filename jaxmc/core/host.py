@@ -14,9 +14,6 @@ from jax.extend.core import get_opaque_trace_state
 CHUNK_SECONDS = 0.3
 """Compiled work returns to Python about this often, for progress and Ctrl-C. Cuts do not change results."""
 
-WIDE_VECTORS = {"xla_cpu_prefer_vector_width": 512}
-"""Compiler options that let XLA use all of a CPU's vector unit. Only the outermost jit may be given them."""
-
 
 def num_cores() -> int:
     """The cores that this process may use."""

@@ -4,13 +4,13 @@ from typing import Any
 
 import jax
 
-from jaxmc.core.host import WIDE_VECTORS
+from jaxmc.core.compiling import outermost_jit
 from jaxmc.core.kernel import Kernel
 from jaxmc.core.module import PyTree
 from jaxmc.core.state import State
 from jaxmc.inference.chunk import Orders, Output, Program, chunk
 
-_wide_chunk = jax.jit(chunk, static_argnums=3, compiler_options=WIDE_VECTORS)
+_chunk = outermost_jit(lambda program, *given: chunk(*given, program), num_static=1)
 
 
 class Runner:
@@ -25,7 +25,7 @@ class Runner:
     def __call__(
         self, kernel: Kernel, states: State, orders: Orders, program: Program
     ) -> tuple[State, Output]:
-        return _wide_chunk(kernel, states, orders, program)
+        return _chunk(program, kernel, states, orders)
 
     def place(self, args: PyTree) -> PyTree:
         """The data, where chunks need them."""
