@@ -28,8 +28,8 @@ def in_blocks(work: Callable[..., PyTree], fixed: Any, common: PyTree, chains: P
 
     It is compiled for each value of `fixed`.
     """
-    if is_tracing():
-        return _traced_lane(work, fixed, count, common, chains, np.arange(count))
+    if is_tracing() or jax.device_count() > 1:
+        return _plain_lane(work, fixed, count, common, chains, np.arange(count))
     lanes = np.arange(count).reshape(largest_divisor(count, num_cores()), -1)
     calls = [partial(_lane, work, fixed, count, common, chains, lane) for lane in lanes]
     if len(calls) == 1:
@@ -54,6 +54,6 @@ def _some_blocks(work: Any, fixed: Any, count: int, common: PyTree, chains: PyTr
     return jax.tree.map(lambda leaf: jax.lax.collapse(leaf, 0, 2), jax.lax.map(one, indices))
 
 
-_traced_lane = jax.jit(_some_blocks, static_argnums=(0, 1, 2))
+_plain_lane = jax.jit(_some_blocks, static_argnums=(0, 1, 2))
 _lane = outermost_jit(_some_blocks, num_static=3)
 _joined = jax.jit(lambda lanes: jax.tree.map(lambda *leaves: jnp.concatenate(leaves), *lanes))

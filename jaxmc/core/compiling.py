@@ -19,13 +19,18 @@ MANY_LOGS = 512
 SMALL_ARRAY = 1024
 """A loop over larger arrays gains nothing by being one kernel, and XLA may need a library to sum them."""
 
+LONG_SCAN = 8
+"""XLA may remove a loop of very few turns, and cannot make one kernel of what is left."""
+
+_TYPES = "bool", "int32", "int64", "float32", "float64"
 _PLAIN = frozenset(
     """abs add add_any and broadcast_in_dim concatenate convert_element_type copy cos custom_jvp_call div eq
-    exp expm1 ge gt integer_pow jit le log log1p logistic lt max min mul ne neg not or pad pow reduce_sum
-    reshape rsqrt select_n sign sin slice split sqrt square squeeze stack sub tanh transpose unstack
+    exp expm1 ge gt integer_pow is_finite jit le log log1p logistic lt max min mul ne neg not or pad pow
+    reduce_max reduce_sum reshape rsqrt select_n sign sin slice split sqrt square squeeze stack stop_gradient
+    sub tanh transpose unstack
     """.split()  # noqa: SIM905
 )
-"""The operations that XLA is known to compile into one kernel."""
+"""The types and operations that XLA is known to compile into one kernel."""
 
 
 def outermost_jit(function: Callable[..., Any], num_static: int) -> Callable[..., Any]:
@@ -54,7 +59,7 @@ def _mended(traced: Any) -> Any:
         name, inputs = equation.primitive.name, [each.aval for each in equation.invars]
         if name in ("log", "log1p") and inputs[0].dtype == np.float64 and inputs[0].size >= MANY_LOGS:
             return calling(equation, log if name == "log" else log1p)
-        if name == "scan" and _is_small(equation.params["jaxpr"].jaxpr):
+        if name == "scan" and _is_small(equation):
             return calling(equation, lambda *given: _as_one_kernel(equation, *given))
         params = jax.tree.map(lambda x: _mended(x) if isinstance(x, type(traced)) else x, equation.params)
         return equation.replace(params=params)
@@ -66,17 +71,29 @@ def _mended(traced: Any) -> Any:
     return traced.replace(jaxpr=traced.jaxpr.replace(eqns=list(map(mend, traced.jaxpr.eqns))))
 
 
-def _is_small(body: Any) -> bool:
-    return all(
-        each.primitive.name in _PLAIN
-        and all(var.aval.size <= SMALL_ARRAY for var in (*each.invars, *each.outvars))
-        for each in all_equations(body)
+def _is_small(scan: Any) -> bool:
+    def within(equation: Any, most: float) -> bool:
+        arrays = (var.aval for var in (*equation.invars, *equation.outvars))
+        return all(0 < each.size <= most and each.dtype.name in _TYPES for each in arrays)
+
+    body = all_equations(scan.params["jaxpr"].jaxpr)
+    return (
+        scan.params["length"] >= LONG_SCAN * max(scan.params["unroll"] or math.inf, 1)
+        and all(each.primitive.name in _PLAIN and within(each, SMALL_ARRAY) for each in body)
+        and within(scan, math.inf)
     )
 
 
 def _as_one_kernel(equation: Any, *inputs: jax.Array) -> list[jax.Array]:
-    results = jax.jit(functools.partial(equation.primitive.bind, **equation.params))(*inputs)
-    return [set_xla_metadata(result, xla_cpu_small_call="true", inlineable="false") for result in results]
+    """XLA aborts on such a kernel if it has an unread input. So each is read, and barriers keep it so."""
+
+    @jax.jit
+    def call(*inputs: jax.Array) -> Any:
+        read = sum(each[(0,) * each.ndim].astype(np.float32) for each in inputs)
+        return read, equation.primitive.bind(*inputs, **equation.params)
+
+    keep = jax.lax.optimization_barrier
+    return keep(set_xla_metadata(call(*keep(inputs)), xla_cpu_small_call="true", inlineable="false"))[1]
 
 
 def log(value: jax.Array) -> jax.Array:

@@ -33,10 +33,11 @@ def test_log1p_keeps_a_tiny_exponential():
         lambda x: jnp.tanh(x) + 0.1 * jax.nn.softplus(x[::-1]),
         lambda x: 0.5 * jnp.sin(x) + jnp.log(1 + x**2).mean() + jnp.where(x > 0, x[0], 0) / 4,
         lambda x: jnp.stack([jnp.cos(x[0]), jnp.sqrt(1 + x[1] ** 2) / 2]).repeat(len(x) // 2),
+        jnp.zeros_like,
         lambda x: jnp.tanh(jnp.outer(x, x) @ jnp.sort(x)).at[0].add(1.0),
     ],
 )
-@pytest.mark.parametrize(("size", "length"), [(2, 20_000), (64, 5), (512, 3), (4, 0)])
+@pytest.mark.parametrize(("size", "length"), [(2, 20_000), (64, 9), (512, 3), (4, 0)])
 def test_scans_and_their_gradients_are_unchanged(step, size, length):
     def total(x):
         last, path = jax.lax.scan(lambda x, _: (step(x), x.sum()), x, length=length)
