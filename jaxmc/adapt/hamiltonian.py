@@ -10,8 +10,12 @@ from jaxmc.kernels.hmc import HMC, MAX_STEPS
 PROBING_DIVERGENCES, FINAL_DIVERGENCES = 5e-3, 1e-3
 """The shares of moves that may diverge while tuning, where there must be some to count, and afterwards."""
 
-CURVED_ACCEPTANCE = 0.97
-"""The acceptance rate sought on a curved target that has diverged. There too large a step costs most."""
+FAILED_RATE, FAILURES = 0.02, 8e-3
+"""A move this unlikely to be accepted has met a place too stiff for its step, and this share of moves may.
+Chains stick in such places long before the mean acceptance rate or the divergences show it."""
+
+ACCURATE_RATE = 0.98
+"""If three quarters of the moves beat this, failures come from jumps or necks that no shorter step mends."""
 
 ROUGH, ROUGH_STEP = 0.04, 1.3
 """One step for a whole trajectory suits only a nearly Gaussian target: on others chains stick in the tails.
@@ -47,30 +51,36 @@ class Trajectories:
         self.width, self.near, self.most_steps = 1.0, False, 3.0
         self._wall_factor, self._proven_step, self._diverged = 1.0, np.inf, False
         self._rounds: list[tuple[float, np.ndarray]] = []
+        self._failures: list[tuple[float, np.ndarray]] = []
 
     @property
     def hemmed_in(self) -> bool:
         """Whether the edges of the support keep trajectories short."""
         return self._wall_factor < 0.5
 
-    def observe(self, kernel: HMC, info: Info, good: np.ndarray, memory: int) -> tuple[float, float, float]:
+    def observe(self, kernel: HMC, info: Info, good: np.ndarray, memory: int) -> tuple[float, float]:
         """Learn from the `good` chains in a round of `kernel`, and keep that for `memory` rounds.
 
-        Return the acceptance rate that the step size caused, the rate to aim for, and a limit on the step.
+        Return the acceptance rate that the step size caused, and a limit on the step.
         """
         step_size, diverging = float(kernel.step_size), info.diverging & good
         rates = info.acceptance_rate[:, good]
         # Smaller steps would not stop a trajectory from leaving the support. A shorter one does.
         outside = (rates == 0) & ~diverging[:, good]
+        failed = (info.acceptance_rate < FAILED_RATE) & good
+        failed[:, good] &= ~outside
         rates = rates if outside.all() else rates[~outside]
         self._wall_factor = min(self._wall_factor * float(np.exp(WALL_SHARE - outside.mean())), 1)
         self._proven_step = max(step_size if np.mean((1 - rates) ** 2) < ROUGH else 0, ROUGH_STEP)
 
         longest = float(kernel.trajectory_length * (1 + kernel.jitter))
         limit = min(self.stable_limit(step_size, diverging, memory, longest), 1.05 * longest)
-        curved = CURVED_ACCEPTANCE if self._diverged else kernel.target_acceptance
-        target = np.interp(self.width, [1, 2], [kernel.target_acceptance, curved])
-        return float(rates.mean()), float(target), min(limit, LARGEST_STEP)
+        self._failures = [*self._failures, (min(step_size, longest), failed)][-min(memory, 4) :]
+        fine = failed.mean() < FAILURES or np.quantile(rates, 0.25) > ACCURATE_RATE
+        least = step_size * (1.05 if fine else 0.8)
+        return float(rates.mean()), min(
+            limit, max(stable_step(self._failures, FAILURES), least), LARGEST_STEP
+        )
 
     def stable_limit(
         self, step_size: float, diverging: np.ndarray, memory: int, longest: float = np.inf

@@ -14,7 +14,7 @@ import numpy as np
 
 from jaxmc.core.metrics import DenseMetric, DiagonalMetric, LowRankMetric, Metric
 
-ALWAYS_DENSE = 128
+ALWAYS_DENSE = 256
 """Up to this many coordinates a dense product costs less than most gradients, and saves a recompilation."""
 
 NOTABLE_STRETCH = 1.5

@@ -1,12 +1,10 @@
 """Autocovariances, and the effective sample size that follows from them. Arrays are (row, chain, draw)."""
 
-from typing import Any
-
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-DIRECT_LAGS = 12
-"""Most series decorrelate within this many lags, and that many dot products cost far less than an FFT."""
+REAL_LAGS, BOOLEAN_LAGS = (12,), (16, 128)
+"""The lags to try before an FFT. Most series decorrelate early, and a lag of packed bits costs little."""
 
 
 def autocovariance(centred: np.ndarray, pool_chains: bool) -> np.ndarray:
@@ -24,36 +22,53 @@ def effective_size(series: np.ndarray) -> np.ndarray:
     Rows are booleans, or floats whose overall mean is near zero.
     """
     _, chains, length = series.shape
-    total = chains * length
-    means, covariance = _first_lags(series)
-    between = means.var(-1, ddof=1)
-    time, finished = _integrated_time(covariance, between, length)
-    if not finished.all():
-        slow = ~finished
-        covariance = autocovariance(series[slow] - means[slow][..., None], pool_chains=True)
-        time[slow], _ = _integrated_time(covariance, between[slow], length)
-    return total / np.maximum(time, 1 / np.log10(total))
+    means = series.sum(-1, dtype=np.int32 if series.dtype == bool else float) / length
+    between, time, slow = means.var(-1, ddof=1), np.empty(len(series)), np.arange(len(series))
+    for lags in (*(BOOLEAN_LAGS if series.dtype == bool else REAL_LAGS), None):
+        if lags:
+            covariance = _first_lags(series, means, min(lags, length))
+        else:
+            covariance = autocovariance(series - means[..., None], pool_chains=True)
+        time[slow], finished = _integrated_time(covariance, between, length)
+        if finished.all():
+            break
+        series, means, between, slow = (each[~finished] for each in (series, means, between, slow))
+    return chains * length / np.maximum(time, 1 / np.log10(chains * length))
 
 
-def _first_lags(series: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The mean of each chain, and the first autocovariances, as means over chains."""
-    rows, chains, length = series.shape
-    lags = min(DIRECT_LAGS, length)
-    # With draws on the slow axis, a lag is one shift of the whole array. float32 counts booleans exactly.
-    exact: Any = np.float32 if series.dtype == bool and chains * length < 2**24 else np.float64
-    padded = np.zeros((rows, length + lags, chains), exact)
-    padded[:, :length] = series.swapaxes(1, 2)
-    shifts = sliding_window_view(padded.reshape(rows, -1), chains * length, axis=1)[
-        :, : lags * chains : chains
-    ]
-    products = np.vecdot(shifts, shifts[:, :1]).astype(float)
-
+def _first_lags(series: np.ndarray, means: np.ndarray, lags: int) -> np.ndarray:
+    """The first autocovariances, as means over chains."""
+    _, chains, length = series.shape
+    products = _lagged_bits(series, lags) if series.dtype == bool else _lagged_reals(series, lags)
     # Centre each chain afterwards. At lag k, its first and last k draws have no partner on one side.
-    means = (np.ones(length, exact) @ padded[:, :length]).astype(float) / length
-    ends = np.vecdot(padded[:, :lags] + padded[:, length - 1 :: -1][:, :lags], means[:, None])
+    ends = (means[:, None] @ np.add(series[..., :lags], series[..., ::-1][..., :lags], dtype=float))[:, 0]
     unpaired = np.cumsum(ends, 1) - ends
     squares = np.vecdot(means, means)[:, None] * (length + np.arange(lags))
-    return means, (products - squares + unpaired) / (chains * length)
+    return (products - squares + unpaired) / (chains * length)
+
+
+def _lagged_reals(series: np.ndarray, lags: int) -> np.ndarray:
+    """For each row and lag, the sum of the products of draws that far apart."""
+    shifts = _shifts(series, lags, float)
+    return np.vecdot(shifts, shifts[:, :1])
+
+
+def _lagged_bits(series: np.ndarray, lags: int) -> np.ndarray:
+    """The same for booleans. A byte holds one draw of eight chains, so one operation takes 64 products."""
+    packed = series[:, ::8].astype(np.uint8)
+    for bit in range(1, 8):
+        plane = series[:, bit::8].view(np.uint8)
+        packed[:, : plane.shape[1]] += plane * np.uint8(1 << bit)
+    shifts = _shifts(packed, lags, np.uint8).view(np.uint64)
+    return np.bitwise_count(shifts & shifts[:, :1]).sum(-1, dtype=np.int64)
+
+
+def _shifts(series: np.ndarray, lags: int, dtype: type) -> np.ndarray:
+    """Views shaped (row, lag, 8 n) of each row's chains end to end, with zeros between them."""
+    rows, chains, length = series.shape
+    padded = np.zeros((rows, chains + 1, 8 * -(-(length + lags) // 8)), dtype)
+    padded[:, :chains, :length] = series
+    return sliding_window_view(padded.reshape(rows, -1), padded[0, :chains].size, axis=1)[:, :lags]
 
 
 def _integrated_time(
