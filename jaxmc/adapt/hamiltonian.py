@@ -10,6 +10,9 @@ from jaxmc.kernels.hmc import HMC, MAX_STEPS
 PROBING_DIVERGENCES, FINAL_DIVERGENCES = 5e-3, 1e-3
 """The shares of moves that may diverge while tuning, where there must be some to count, and afterwards."""
 
+CURVED_ACCEPTANCE, STRAY_DIVERGENCES = 0.97, 2
+"""The rate sought on a curved target, where too large a step costs most, once more moves have diverged."""
+
 FAILED_RATE, FAILURES = 0.02, 8e-3
 """A move this unlikely to be accepted has met a place too stiff for its step, and this share of moves may.
 Chains stick in such places long before the mean acceptance rate or the divergences show it."""
@@ -49,7 +52,7 @@ class Trajectories:
 
     def __init__(self) -> None:
         self.width, self.near, self.most_steps = 1.0, False, 3.0
-        self._wall_factor, self._proven_step, self._diverged = 1.0, np.inf, False
+        self._wall_factor, self._proven_step, self._diverged = 1.0, np.inf, 0
         self._rounds: list[tuple[float, np.ndarray]] = []
         self._failures: list[tuple[float, np.ndarray]] = []
 
@@ -58,10 +61,10 @@ class Trajectories:
         """Whether the edges of the support keep trajectories short."""
         return self._wall_factor < 0.5
 
-    def observe(self, kernel: HMC, info: Info, good: np.ndarray, memory: int) -> tuple[float, float]:
+    def observe(self, kernel: HMC, info: Info, good: np.ndarray, memory: int) -> tuple[float, float, float]:
         """Learn from the `good` chains in a round of `kernel`, and keep that for `memory` rounds.
 
-        Return the acceptance rate that the step size caused, and a limit on the step.
+        Return the acceptance rate that the step size caused, the rate to aim for, and a limit on the step.
         """
         step_size, diverging = float(kernel.step_size), info.diverging & good
         rates = info.acceptance_rate[:, good]
@@ -78,9 +81,10 @@ class Trajectories:
         self._failures = [*self._failures, (min(step_size, longest), failed)][-min(memory, 4) :]
         fine = failed.mean() < FAILURES or np.quantile(rates, 0.25) > ACCURATE_RATE
         least = step_size * (1.05 if fine else 0.8)
-        return float(rates.mean()), min(
-            limit, max(stable_step(self._failures, FAILURES), least), LARGEST_STEP
-        )
+        limit = min(limit, max(stable_step(self._failures, FAILURES), least), LARGEST_STEP)
+        curved = CURVED_ACCEPTANCE if self._diverged > STRAY_DIVERGENCES else kernel.target_acceptance
+        target = np.interp(self.width, [1, 2], [kernel.target_acceptance, curved])
+        return float(rates.mean()), float(target), limit
 
     def stable_limit(
         self, step_size: float, diverging: np.ndarray, memory: int, longest: float = np.inf
@@ -89,7 +93,7 @@ class Trajectories:
         self._rounds = [*self._rounds, (min(step_size, longest), diverging)][-max(memory, 4) :]
         # Once steps have diverged, a round without a divergence may be luck, so they grow slowly.
         growth = 1.2 if self._diverged else 2
-        self._diverged |= bool(diverging.any())
+        self._diverged += int(diverging.any(0).sum())
         return min(stable_step(self._rounds, PROBING_DIVERGENCES), growth * step_size)
 
     def safe_step(self) -> float:

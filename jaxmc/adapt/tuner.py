@@ -161,7 +161,7 @@ class Tuner:
     def _adjust_step(self, kernel: ScaledKernel, info: Info, good: np.ndarray, num_rounds: int) -> None:
         rate, target, limit = info.acceptance_rate[:, good].mean(), kernel.target_acceptance, 1 / LEAST_STEP
         if isinstance(kernel, HMC) and kernel.num_steps is None:
-            rate, limit = self._trajectories.observe(kernel, info, good, num_rounds)
+            rate, target, limit = self._trajectories.observe(kernel, info, good, num_rounds)
         elif can_diverge(kernel):
             limit = self._trajectories.stable_limit(self._step_size, info.diverging & good, num_rounds)
         # Later rounds only average out noise, so they move half as far.
