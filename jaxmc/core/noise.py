@@ -92,7 +92,8 @@ def numbers(key: jax.Array, num_normal: int, num_uniform: int, dtype: Any) -> tu
     radius = jnp.sqrt(-2 * jnp.log(pairs[:middle].real.astype(np.float32)))
     angle = math.pi * (2 * pairs[:middle].imag - 1).astype(np.float32)
     sine = jnp.sign(angle) * _sine(math.pi / 2 - abs(math.pi / 2 - abs(angle)))
-    normal = jnp.concatenate([radius * sine, radius * _sine(math.pi / 2 - abs(angle))])
+    cosine = _sine(math.pi / 2 - abs(angle))
+    normal = jnp.concatenate([radius.astype(real) * each.astype(real) for each in (sine, cosine)])
     uniform = jnp.concatenate([pairs[middle:].real, pairs[middle:].imag])
     return normal[:num_normal].astype(dtype), uniform[:num_uniform].astype(dtype)
 

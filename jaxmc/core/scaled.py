@@ -43,8 +43,6 @@ class ScaledKernel(Kernel):
 
 def draw_normals(key: jax.Array, state: State, extra: int) -> tuple[jax.Array, jax.Array]:
     """For each chain, a standard normal vector as long as its position, and `extra` uniform numbers."""
-    size, dtype = (
-        tree_size(state.free) // state.log_density.size,
-        jnp.result_type(*jax.tree.leaves(state.free)),
-    )
+    size = tree_size(state.free) // state.log_density.size
+    dtype = jnp.result_type(*jax.tree.leaves(state.free))
     return normals(key, state.log_density.shape, size, extra, dtype)

@@ -11,8 +11,8 @@ from jaxmc.core import arguments
 from jaxmc.core.memory import check_draws_fit
 from jaxmc.core.module import PyTree
 from jaxmc.core.noise import chain_keys, scramble, step_key
+from jaxmc.core.program import traced
 from jaxmc.core.target import Target
-from jaxmc.direct.program import traced
 
 BATCH_NUMBERS = 2**18
 """About how many numbers a batch returns."""
@@ -21,7 +21,7 @@ BATCH_NUMBERS = 2**18
 def batches(draw: Callable[..., PyTree], key: jax.Array, total: int, kept: int = 0) -> Iterator[PyTree]:
     """`draw(key)` for `total` keys, in pieces with a leading axis. There must be room for `kept` of them."""
     words = arguments.generator(key).integers(2**32, size=2, dtype=np.uint32)
-    draw, shapes = traced(draw)
+    draw, shapes = traced(draw, jax.random.key(0, impl="threefry2x32"))
     check_draws_fit(shapes, 1, kept)
     numbers = sum(leaf.size for leaf in jax.tree.leaves(shapes))
     size = min(max(BATCH_NUMBERS // max(numbers, 1), 1), total)

@@ -12,8 +12,8 @@ from jaxmc.core import arguments
 from jaxmc.core.memory import check_draws_fit
 from jaxmc.core.module import PyTree
 from jaxmc.core.noise import chain_keys
+from jaxmc.core.program import traced
 from jaxmc.diagnostics.estimators import ess
-from jaxmc.direct.program import traced
 
 PREDICTED_AT_ONCE = 256
 """Draws in a batch of `predict`. It bounds the memory of what the user's function computes on the way."""
@@ -76,7 +76,8 @@ def predict(
     shape = leading_shape("draws", draws, 2)
     draws = jax.tree.map(jnp.asarray, draws)
     position = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape[2:], leaf.dtype), draws)
-    simulate_one, shapes = traced(lambda key, position: simulate(key, position, *args), position)
+    like_key = jax.random.key(0, impl="threefry2x32")
+    simulate_one, shapes = traced(lambda *given: simulate(*given, *args), like_key, position)
     check_draws_fit(shapes, shape[0], shape[1])
     # Functions that compute the same may have different rules for their derivatives.
     apply = _predicted if arguments.is_traced((simulate_one, draws)) else _predicted_compiled

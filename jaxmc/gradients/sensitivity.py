@@ -13,6 +13,7 @@ from jaxmc.core.estimate import Estimate
 from jaxmc.core.memory import check_fits
 from jaxmc.core.module import PyTree
 from jaxmc.core.posterior import Posterior
+from jaxmc.core.program import compiled
 from jaxmc.core.target import Target
 from jaxmc.gradients.expectation import as_rows, log_normaliser
 from jaxmc.gradients.replicates import groups
@@ -86,7 +87,7 @@ def _covariance(
     some = jax.tree.map(lambda leaf: leaf[None, :: max(len(leaf) // 256, 1)], rows)
     # Nearly the mean score, which keeps the sums below small. This call also refuses a support that moves.
     centre = jax.grad(lambda flat: log_normaliser(total, some, (flat,)))(flat)
-    scores = jax.jit(lambda block: jax.vmap(jax.grad(total, 1), (0, None))(block, flat) - centre[None])
+    scores = compiled(lambda block: jax.vmap(jax.grad(total, 1), (0, None))(block, flat) - centre[None])
     labels, block = groups(len(table)), max(SCORES_HELD // len(flat), 1)
     members = np.split(np.arange(len(table)), np.flatnonzero(np.diff(labels)) + 1)
     first = second = 0.0

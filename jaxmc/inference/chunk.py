@@ -93,9 +93,8 @@ def chunk(kernel: Kernel, states: State, orders: Orders, program: Program) -> tu
             *(x if x is None else flatten(x) for x in (states.free, states.gradient)),
             states.memory if isinstance(kernel, Composite) else None,
         )
-        return Draws(recorded(program.record, states), states.log_density, info), jax.tree.map(
-            lambda x: x[some], watched
-        )
+        draws = Draws(recorded(program.record, states), states.log_density, info)
+        return draws, jax.tree.map(lambda x: x[some], watched)
 
     def write(store: Any, states: State, info: Info, row: jax.Array) -> Any:
         draws, watched = observe(states, info)

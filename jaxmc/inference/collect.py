@@ -137,9 +137,8 @@ def _enlarged(store: Draws, done: int, length: int, spill: Path | None) -> Draws
         if spill is None or not math.prod(shape):
             new = np.empty(shape, old.dtype)
         else:
-            with tempfile.TemporaryFile(
-                dir=spill
-            ) as file:  # The map outlives it, and its end frees the disk.
+            # The map outlives the file, and its end frees the disk.
+            with tempfile.TemporaryFile(dir=spill) as file:
                 new = np.asarray(np.memmap(file, old.dtype, "w+", shape=shape))
         new[:, :done] = old[:, :done]
         return new

@@ -112,10 +112,8 @@ class Ensemble:
 
         def live() -> Any:
             affordable = CHUNK_SECONDS / (self.runner.agree(self._step_seconds) * thin)
-            size, count = (
-                max(min(int(affordable), most), 1),
-                max(min(int(CHUNKS_APART * affordable), len(span)), 1),
-            )
+            size = max(min(int(affordable), most), 1)
+            count = max(min(int(CHUNKS_APART * affordable), len(span)), 1)
 
             def work(lane: int) -> State:
                 states, own = self._lanes[lane], self._members[lane]

@@ -40,10 +40,8 @@ def symptoms(kernel: Any, info: Info) -> set[str]:
     """What some draws show at almost no cost. HMC may yet succeed if it is only "long" or "strained"."""
     if not isinstance(kernel, HMC):
         return set()
-    ebfmi, most = (
-        pooled_ebfmi(info.energy.T),
-        0.75 * MAPPED_STEPS if isinstance(kernel, StandardisedHMC) else LONG,
-    )
+    ebfmi = pooled_ebfmi(info.energy.T)
+    most = 0.75 * MAPPED_STEPS if isinstance(kernel, StandardisedHMC) else LONG
     signs = {
         "ebfmi": ebfmi < EBFMI_LIMIT,
         "strained": ebfmi < FUNNEL_EBFMI,

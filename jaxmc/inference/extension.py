@@ -29,10 +29,8 @@ def extend(result: Any, num_draws: Any, target_ess: Any, max_seconds: Any, spill
     if num_draws is None and target_ess is None:
         raise TypeError("Pass num_draws=, the draws to add to each chain, or target_ess=.")
     (target_ess, num_draws), (num_chains, done) = length(target_ess, num_draws), result.log_density.shape
-    runner, budget = (
-        runner_for(None, result.kernel.args),
-        (time.monotonic(), positive("max_seconds", max_seconds)),
-    )
+    runner = runner_for(None, result.kernel.args)
+    budget = time.monotonic(), positive("max_seconds", max_seconds)
     latest = result
 
     def keep(evidence: Evidence, problems: Any = (UNCHECKED,)) -> None:
@@ -65,10 +63,8 @@ def extend(result: Any, num_draws: Any, target_ess: Any, max_seconds: Any, spill
             Ensemble(layout, result.record, tried.version, np.random.default_rng(0), runner)
         ) as ensemble:
             ensemble.states, ensemble.words = states, result.words[:groups]
-            ensemble.num_steps, ensemble.num_evaluations = (
-                result.num_warmup + done * result.thin,
-                result.num_evaluations,
-            )
+            ensemble.num_steps = result.num_warmup + done * result.thin
+            ensemble.num_evaluations = result.num_evaluations
             try:
                 evidence = collect(ensemble, kernel, plan, resources, keep, known=known)
                 keep(evidence, evidence.problems(ensemble.states))

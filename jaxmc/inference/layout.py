@@ -69,9 +69,7 @@ def choose_layout(
             num_chains if num_groups is None else num_groups * max(num_chains // num_groups, LEAST_GROUP)
         )
     most_groups = min(num_cores(), max(num_chains // LEAST_GROUP, 2)) if on_cpu() else 1
-    num_groups, num_starts = (
-        num_groups or largest_divisor(num_chains, most_groups),
-        largest_divisor(num_chains, NUM_STARTS),
-    )
+    num_groups = num_groups or largest_divisor(num_chains, most_groups)
+    num_starts = largest_divisor(num_chains, NUM_STARTS)
     superchains = np.arange(num_chains) // (num_chains // num_starts if num_starts >= LEAST_GROUP else 1)
     return Layout(size, num_chains, num_groups, superchains, work.one_by_one(num_chains))

@@ -86,9 +86,8 @@ def length(target_ess: Any, num_draws: Any) -> tuple[float | None, int | None]:
     """The two arguments that say when to stop."""
     if target_ess is None and num_draws is None:
         target_ess = DEFAULT_ESS
-    return positive("target_ess", target_ess), None if num_draws is None else arguments.count(
-        "num_draws", num_draws
-    )
+    num_draws = None if num_draws is None else arguments.count("num_draws", num_draws)
+    return positive("target_ess", target_ess), num_draws
 
 
 def positive(name: str, value: Any) -> float | None:

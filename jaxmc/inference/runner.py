@@ -1,5 +1,6 @@
 """Where chunks run."""
 
+from functools import partial
 from typing import Any
 
 import jax
@@ -10,7 +11,10 @@ from jaxmc.core.module import PyTree
 from jaxmc.core.state import State
 from jaxmc.inference.chunk import Orders, Output, Program, chunk
 
-_chunk = outermost_jit(lambda program, *given: chunk(*given, program), num_static=1)
+
+@partial(outermost_jit, num_static=1)
+def _chunk(program: Program, kernel: Kernel, states: State, orders: Orders) -> tuple[State, Output]:
+    return chunk(kernel, states, orders, program)
 
 
 class Runner:

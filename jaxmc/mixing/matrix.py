@@ -18,6 +18,7 @@ from jaxmc.core.kernel import Kernel
 from jaxmc.core.memory import check_fits
 from jaxmc.core.module import Array, PyTree
 from jaxmc.core.noise import step_key
+from jaxmc.core.program import compiled
 from jaxmc.core.run import with_chain_axis
 from jaxmc.core.state import State
 from jaxmc.finite.backend import constant
@@ -54,7 +55,7 @@ def transition_matrix(kernel: Kernel, space: PyTree) -> MarkovChain:
     given = jax.tree.map(np.asarray, space, is_leaf=lambda node: isinstance(node, list | range))
     given = with_chain_axis(given)
     # As one program: run as it is, a log density would compile each of its operations apart.
-    log_densities = jax.jit(jax.vmap(kernel.free_log_density))
+    log_densities = compiled(jax.vmap(kernel.free_log_density))
     traced = is_traced((kernel, log_densities(kernel.as_arrays("space", given))))
     with nullcontext() if traced else jax.enable_x64(True):
         space = kernel.as_arrays("space", given)
@@ -90,9 +91,13 @@ class _Listing:
             matrices = [self.matrix(part, (*path, k), kernel.block(k, block)) for k, part in parts]
             return self._composed(kernel, matrices)
         block = _row(block, np.unique(_codes(block), return_index=True)[1])
+        swept = isinstance(kernel, SiteKernel) and not kernel.num_moves
         sites = np.arange(flatten_chains(block).shape[1])
-        listed = jax.jit(functools.partial(self._outcomes, path))
-        if not isinstance(kernel, SiteKernel) or kernel.num_moves:
+        outcomes_at = functools.partial(self._outcomes, path)
+        size = tree_size(jax.eval_shape(outcomes_at, sites[:1] if swept else sites, block, self.space))
+        check_fits("Listing every transition", 64 * size, _SMALLER)
+        listed = compiled(outcomes_at)
+        if not swept:
             return self._product([self._assemble(listed, sites, block)] * getattr(kernel, "num_moves", 1))
         return self._product([self._assemble(listed, site, block) for site in sites[:, None]])
 
@@ -106,7 +111,7 @@ class _Listing:
             state, key = self.kernel.init(position), step_key(jnp.zeros(2, jnp.uint32), index)
             return self.kernel.move(state, self.kernel.draw(key, state))[0].position
 
-        columns = self._find(jax.jit(jax.vmap(step))(np.arange(len(rows)), _row(self.space, rows)))
+        columns = self._find(compiled(jax.vmap(step))(np.arange(len(rows)), _row(self.space, rows)))
         matrix = scipy.sparse.csr_array(matrix.sorted_indices())
         # Where each outcome falls in its row's distribution function is a uniform number.
         totals = scipy.sparse.csr_array((np.cumsum(matrix.data), matrix.indices, matrix.indptr), matrix.shape)
@@ -141,8 +146,6 @@ class _Listing:
         return jax.vmap(lambda position: within(self.kernel, self.kernel.init(position), path))(space)
 
     def _assemble(self, listed: Any, sites: Array, block: PyTree) -> Any:
-        size = tree_size(listed.eval_shape(sites, block, self.space))
-        check_fits("Listing every transition", 64 * size, _SMALLER)
         positions, chances = listed(sites, block, self.space)
         positions = jax.tree.map(lambda leaf: constant(jax.lax.collapse(leaf, 0, 2)), positions)
         rows, chances = np.arange(self.size).repeat(chances.shape[1]), chances.ravel()

@@ -29,7 +29,7 @@ def square(x, *_):
 
 @pytest.mark.parametrize("kind", [jaxmc.RandomWalk, jaxmc.MALA, None])
 def test_the_quartic_slope_and_curvature(kind):
-    draws = sample(quartic, 0.0, args=(1.0,), kernel=kind and kind(quartic), target_ess=150_000).draws
+    draws = sample(quartic, 0.0, args=(1.0,), kernel=kind and kind(quartic), target_ess=400_000).draws
 
     def mean(s, replicates=False):
         return jaxmc.expectation(square, quartic, draws, args=(s,), replicates=replicates)

@@ -7,18 +7,34 @@ import jax
 import jax.numpy as jnp
 
 from jaxmc.core.dependence import all_equations, held_numbers
+from jaxmc.core.host import is_tracing
 from jaxmc.core.module import PyTree
 
 
 def traced(function: Callable[..., PyTree], *shapes: PyTree) -> tuple[Callable[..., PyTree], PyTree]:
-    """`function(key, *rest)` as a pytree whose leaves are what it closes over, and the shapes it returns.
+    """`function` as a pytree whose leaves are what it closes over, and the shapes it returns.
 
     It is traced afresh, so it never uses the old value of a global variable.
     """
-    key = jax.random.key(0, impl="threefry2x32")
-    closed, results = jax.make_jaxpr(lambda *given: function(*given), return_shape=True)(key, *shapes)
+    closed, results = jax.make_jaxpr(lambda *given: function(*given), return_shape=True)(*shapes)
     operations = _Operations(closed.jaxpr, jax.tree.structure(results))
     return jax.tree_util.Partial(operations, list(map(jnp.asarray, closed.consts))), results
+
+
+def compiled(function: Callable[..., PyTree]) -> Callable[..., PyTree]:
+    """`jax.jit` for a closure, which shares the program of any earlier one that computed the same."""
+    known: dict[str, Callable[..., PyTree]] = {}
+
+    def call(*given: PyTree) -> PyTree:
+        if (kind := str(jax.tree.map(jax.typeof, given))) not in known:
+            known[kind] = traced(function, *given)[0]
+        return _apply(known[kind], *given)
+
+    # Functions that compute the same may have different rules for their derivatives.
+    return jax.jit(function) if is_tracing() else call
+
+
+_apply = jax.jit(lambda function, *given: function(*given))
 
 
 class _Operations:
