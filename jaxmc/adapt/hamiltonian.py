@@ -13,6 +13,9 @@ PROBING_DIVERGENCES, FINAL_DIVERGENCES = 5e-3, 1e-3
 CURVED_ACCEPTANCE, STRAY_DIVERGENCES = 0.97, 2
 """The rate sought on a curved target, where too large a step costs most, once more moves have diverged."""
 
+UNSTABLE = 0.3
+"""If this share of moves diverge, the step is too large everywhere, which says nothing about the tails."""
+
 FAILED_RATE, FAILURES = 0.02, 8e-3
 """A move this unlikely to be accepted has met a place too stiff for its step, and this share of moves may.
 Chains stick in such places long before the mean acceptance rate or the divergences show it."""
@@ -78,7 +81,8 @@ class Trajectories:
 
         longest = float(kernel.trajectory_length * (1 + kernel.jitter))
         limit = min(self.stable_limit(step_size, diverging, memory, longest), 1.05 * longest)
-        self._failures = [*self._failures, (min(step_size, longest), failed)][-min(memory, 4) :]
+        if failed.mean() <= UNSTABLE:
+            self._failures = [*self._failures, (min(step_size, longest), failed)][-min(memory, 4) :]
         fine = failed.mean() < FAILURES or np.quantile(rates, 0.25) > ACCURATE_RATE
         least = step_size * (1.05 if fine else 0.8)
         limit = min(limit, max(stable_step(self._failures, FAILURES), least), LARGEST_STEP)
@@ -90,6 +94,8 @@ class Trajectories:
         self, step_size: float, diverging: np.ndarray, memory: int, longest: float = np.inf
     ) -> float:
         """Note which moves of a round diverged, and return the largest step size to try next."""
+        if diverging.mean() > UNSTABLE:
+            return step_size / 2
         self._rounds = [*self._rounds, (min(step_size, longest), diverging)][-max(memory, 4) :]
         # Once steps have diverged, a round without a divergence may be luck, so they grow slowly.
         growth = 1.2 if self._diverged else 2

@@ -138,6 +138,10 @@ class Attempt:
         kinds = escalation.symptoms(kernel, concatenate([window.info for window in history], 0))
         if isinstance(kernel, StandardisedHMC):
             return "long" in kinds
+        # The end of the climb lowers E-BFMI too, so a mild sign is checked on new draws.
+        if kinds - self._examined == {"strained"} and request.automatic and request.num_warmup is None:
+            history = [self._watch(EXAMINED // 2)]
+            kinds = escalation.symptoms(kernel, history[0].info)
         # Derivatives are probed once for each symptom. Peaks cost little to look for.
         kinds, self._examined = kinds - self._examined | ({"slow"} if slow else set()), self._examined | kinds
         if not (request.automatic and kinds and self._examine(Window.joined(history), kinds)):
@@ -150,6 +154,10 @@ class Attempt:
     def _is_warm(self) -> bool:
         """Whether warm-up may be long enough for trouble to be the target's fault."""
         return self.request.num_warmup is None or self.request.num_warmup >= LEAST_WARMUP
+
+    def _watch(self, num_draws: int) -> Window:
+        still = np.zeros(self._ensemble.num_chains)
+        return self._ensemble.explore(self._tuner.kernel, num_draws, self._tuner.thin, still, 0.0)
 
     def _examine(self, window: Window, kinds: set[str]) -> bool:
         states = self._ensemble.states
@@ -204,8 +212,7 @@ class Attempt:
         if "time" in kinds or ("precision" in kinds and self._widen()):
             return
         if self.request.automatic and self._is_warm() and kinds & CURABLE:
-            still = np.zeros(self._ensemble.num_chains)
-            window = self._ensemble.explore(self._tuner.kernel, EXAMINED, self._tuner.thin, still, 0.0)
+            window = self._watch(EXAMINED)
             slow = escalation.symptoms(self._tuner.kernel, window.info)
             # In a run whose length the user set, a poor R-hat may only show that it is short.
             kinds = {
