@@ -10,10 +10,12 @@ import sys
 from pathlib import Path
 from statistics import geometric_mean
 
+from matplotlib.figure import Figure
 from peers import PEERS
-from targets import TARGETS
+from targets import FAMILIES, TARGETS, YARDSTICK
 from timing import print_row
 
+KINDS = {"warm": "Without compilation", "cold": "With compilation"}
 START_SECONDS = 15  # for a heat's imports, and for judging its draws
 
 
@@ -53,8 +55,37 @@ def right_peers(options, target):
     return right
 
 
-def mean_times(rows):
-    return {kind: geometric_mean(row[kind] for row in rows) for kind in ("warm", "cold")}
+def race(options, target):
+    """Print a target's row, and return its leads, if any peer was right."""
+    ours = [heat(options, "jaxmc", target, seed, options.timeout) for seed in options.seeds]
+    if None in ours:
+        sys.exit(f"jaxmc did not finish {target}")
+    right, cells, leads = right_peers(options, target), [], {}
+    for kind in KINDS:
+        seconds = geometric_mean(row[kind] for row in ours)
+        if not right:
+            cells += [seconds, "-", "-"]
+            continue
+        best, peer = min((row[kind], peer) for peer, row in right.items())
+        leads[kind] = best / seconds
+        cells += [seconds, f"{best:.3g} {peer}", f"{leads[kind]:.1f}x"]
+    print_row(target, f"{sum(row['right'] for row in ours)}/{len(ours)}", *cells)
+    return leads
+
+
+def chart(leads, path):
+    """A dot for each target's lead, warm and cold."""
+    figure = Figure((7, 0.26 * len(leads) + 1.2), layout="constrained")
+    axes = figure.subplots()
+    for kind, marker in zip(KINDS, "oD", strict=True):
+        axes.plot([lead[kind] for lead in leads.values()], list(leads), marker, label=KINDS[kind], alpha=0.85)
+    axes.axvline(1, color="black", linewidth=1)
+    axes.set(xscale="log", xlabel="The best peer's time over jaxmc's, to an effective sample size of 10,000")
+    axes.set_xticks(ticks := [1, 2, 5, 10, 20, 50], [f"{tick}x" for tick in ticks])
+    axes.invert_yaxis()
+    axes.grid(alpha=0.3)
+    figure.legend(loc="outside upper center", ncols=2, frameon=False)
+    figure.savefig(path, dpi=110)
 
 
 def main():
@@ -64,32 +95,22 @@ def main():
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS))
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2], help="jaxmc runs them all")
     parser.add_argument("--timeout", type=float, default=150, help="seconds allowed to each heat")
+    parser.add_argument("--chart", type=Path, help="an image file to draw the leads in")
     options = parser.parse_args()
     if not (options.posteriordb / "posterior_database").is_dir():
         parser.error(f"{options.posteriordb} has no posterior_database folder")
 
     columns = ["jaxmc", "Best peer", "Ratio"]
-    print_row(
-        "Target", "Right", *(f"{name}, {kind}" for kind in ("warm", "cold") for name in columns), header=True
-    )
-    ratios = {"warm": [], "cold": []}
-    for target in options.targets:
-        ours = [heat(options, "jaxmc", target, seed, options.timeout) for seed in options.seeds]
-        if None in ours:
-            sys.exit(f"jaxmc did not finish {target}")
-        right = right_peers(options, target)
-        cells = []
-        for kind, seconds in mean_times(ours).items():
-            if not right:
-                cells += [seconds, "-", "-"]
-                continue
-            best, peer = min((row[kind], peer) for peer, row in right.items())
-            ratios[kind].append(best / seconds)
-            cells += [seconds, f"{best:.3g} {peer}", f"{best / seconds:.1f}x"]
-        print_row(target, f"{sum(row['right'] for row in ours)}/{len(ours)}", *cells)
-    if ratios["warm"]:
-        warm, cold = (f"**{geometric_mean(values):.1f}x**" for values in ratios.values())
-        print_row("**Geometric mean**", "", "", "", warm, "", "", cold)
+    print_row("Target", "Right", *(f"{name}, {kind}" for kind in KINDS for name in columns), header=True)
+    leads = {}
+    for group in (YARDSTICK, FAMILIES):
+        own = {name: lead for name in group if name in options.targets and (lead := race(options, name))}
+        if own:
+            warm, cold = (f"**{geometric_mean(lead[kind] for lead in own.values()):.1f}x**" for kind in KINDS)
+            print_row("**Geometric mean**", "", "", "", warm, "", "", cold)
+        leads |= own
+    if options.chart:
+        chart(leads, options.chart)
 
 
 if __name__ == "__main__":

@@ -10,8 +10,8 @@ from jaxmc.kernels.hmc import HMC, MAX_STEPS
 PROBING_DIVERGENCES, FINAL_DIVERGENCES = 5e-3, 1e-3
 """The shares of moves that may diverge while tuning, where there must be some to count, and afterwards."""
 
-CURVED_ACCEPTANCE, STRAY_DIVERGENCES = 0.97, 2
-"""The rate sought on a curved target, where too large a step costs most, once more moves have diverged."""
+CURVED_ACCEPTANCE = 0.97
+"""The acceptance rate sought on a curved target that has diverged. There too large a step costs most."""
 
 UNSTABLE = 0.3
 """If this share of moves diverge, the step is too large everywhere, which says nothing about the tails."""
@@ -55,7 +55,7 @@ class Trajectories:
 
     def __init__(self) -> None:
         self.width, self.near, self.most_steps = 1.0, False, 3.0
-        self._wall_factor, self._proven_step, self._diverged = 1.0, np.inf, 0
+        self._wall_factor, self._proven_step, self._diverged = 1.0, np.inf, False
         self._rounds: list[tuple[float, np.ndarray]] = []
         self._failures: list[tuple[float, np.ndarray]] = []
 
@@ -86,7 +86,7 @@ class Trajectories:
         fine = failed.mean() < FAILURES or np.quantile(rates, 0.25) > ACCURATE_RATE
         least = step_size * (1.05 if fine else 0.8)
         limit = min(limit, max(stable_step(self._failures, FAILURES), least), LARGEST_STEP)
-        curved = CURVED_ACCEPTANCE if self._diverged > STRAY_DIVERGENCES else kernel.target_acceptance
+        curved = CURVED_ACCEPTANCE if self._diverged else kernel.target_acceptance
         target = np.interp(self.width, [1, 2], [kernel.target_acceptance, curved])
         return float(rates.mean()), float(target), limit
 
@@ -99,7 +99,7 @@ class Trajectories:
         self._rounds = [*self._rounds, (min(step_size, longest), diverging)][-max(memory, 4) :]
         # Once steps have diverged, a round without a divergence may be luck, so they grow slowly.
         growth = 1.2 if self._diverged else 2
-        self._diverged += int(diverging.any(0).sum())
+        self._diverged |= bool(diverging.any())
         return min(stable_step(self._rounds, PROBING_DIVERGENCES), growth * step_size)
 
     def safe_step(self) -> float:
