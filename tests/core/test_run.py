@@ -167,3 +167,42 @@ def test_a_kernel_has_a_gradient():
 def test_bad_arguments_are_named(changes, error, message):
     with pytest.raises(error, match=message):
         jaxmc.run(**{"kernel": WALK, "positions": STARTS, "key": KEY, "num_steps": 10} | changes)
+
+
+def test_blocks_of_chains_keep_their_order_and_their_own_noise_under_jit_too():
+    flat, starts = jaxmc.RandomWalk(lambda x: 0.0, 1.0), 100.0 * np.arange(600)
+
+    def moves(key):
+        return jaxmc.run(flat, starts, key=key, num_steps=40).draws - starts[:, None]
+
+    with jax.enable_x64(True):
+        eager, jitted = np.asarray(moves(KEY)), np.asarray(jax.jit(moves)(KEY))
+    np.testing.assert_allclose(eager, jitted, atol=1e-4)
+    assert abs(eager).max() < 50
+    assert abs(np.corrcoef(np.diff(eager)) - np.eye(600)).max() < 0.9
+
+
+def test_blocks_of_chains_pass_on_what_record_closes_over():
+    def total(scale):
+        starts = np.ones((512, 2))
+        return jaxmc.run(
+            WALK, starts, key=KEY, num_steps=2, record=lambda x: scale * x, pathwise=True
+        ).draws.sum()
+
+    assert jax.grad(total)(3.0) == pytest.approx(total(1.0), rel=1e-4)
+
+
+def test_new_data_in_an_inner_jit_are_noticed():
+    centre = np.zeros(2)
+
+    def log_density(x):
+        return jax.jit(lambda x: normal(x - centre))(x)
+
+    def mean():
+        return jaxmc.run(
+            jaxmc.RandomWalk(log_density, 1.5), STARTS, key=KEY, num_steps=50, burn_in=100
+        ).draws.mean()
+
+    assert abs(mean()) < 1
+    centre = np.full(2, 5.0)
+    assert abs(mean() - 5) < 1
