@@ -18,8 +18,8 @@ SMALLEST, LARGEST = 64, 256
 
 
 def count_blocks(num_chains: int) -> int:
-    """It does not depend on the cores, so neither do the draws."""
-    size = largest_divisor(num_chains, LARGEST)
+    """An even number if it can be. It does not depend on the cores, so neither do the draws."""
+    size = largest_divisor(num_chains if num_chains % 2 else num_chains // 2, LARGEST)
     return num_chains // size if size >= SMALLEST and on_cpu() and jax.device_count() == 1 else 1
 
 

@@ -1,7 +1,11 @@
-"""The random numbers of a step, drawn for all chains at once."""
+"""The random numbers of a step, drawn for all chains at once.
+
+The generators are jitted so that each of their long programs is traced only once.
+"""
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -50,6 +54,7 @@ def chain_keys(key: jax.Array, batch: tuple[int, ...]) -> jax.Array:
     return jax.random.wrap_key_data(jax.random.bits(key, (*batch, 2), jnp.uint32), impl="threefry2x32")
 
 
+@partial(jax.jit, static_argnums=(1, 2))
 def uniforms(key: jax.Array, shape: tuple[int, ...], dtype: Any) -> jax.Array:
     """Uniform numbers on a grid that is symmetric about 1/2 and holds neither 0 nor 1.
 
@@ -65,6 +70,7 @@ def uniforms(key: jax.Array, shape: tuple[int, ...], dtype: Any) -> jax.Array:
     return _whole(generate)(key).reshape(shape)
 
 
+@partial(jax.jit, static_argnums=(1, 2, 3, 4))
 def normals(
     key: jax.Array, batch: tuple[int, ...], size: int, extra: int, dtype: Any
 ) -> tuple[jax.Array, jax.Array]:
@@ -77,6 +83,7 @@ def normals(
     return normal.reshape(*batch, size), uniform.reshape(extra, *batch)
 
 
+@partial(jax.jit, static_argnums=(1, 2, 3))
 def numbers(key: jax.Array, num_normal: int, num_uniform: int, dtype: Any) -> tuple[jax.Array, jax.Array]:
     """A vector of standard normal numbers and one of uniform numbers. Each number takes 32 random bits."""
     real, digits = jnp.promote_types(dtype, jnp.float32), min(jnp.finfo(dtype).nmant, 31)
@@ -98,6 +105,7 @@ def numbers(key: jax.Array, num_normal: int, num_uniform: int, dtype: Any) -> tu
     return normal[:num_normal].astype(dtype), uniform[:num_uniform].astype(dtype)
 
 
+@partial(jax.jit, static_argnums=1)
 def threefry(words: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
     """JAX's default generator, unrolled. On a CPU, JAX's own is a loop that takes far longer."""
     keys = words[0], words[1], words[0] ^ words[1] ^ np.uint32(_PARITY)

@@ -52,6 +52,25 @@ def test_divergences_everywhere_cut_the_step_but_one_stuck_chain_hardly_does():
     assert step_size.stable_step([(1.0, RNG.random((100, 32)) < 0.064)], 1e-3) == pytest.approx(0.5, rel=0.1)
 
 
+def observed(failed_share, diverged):
+    """The limit on the step after a round at 0.5 in which so many of the moves fail."""
+    rng, trajectories = np.random.default_rng(0), hamiltonian.Trajectories()
+    failed = rng.random((64, 32)) < failed_share
+    rates = np.where(failed, 1e-3, rng.uniform(0.8, 1, failed.shape))
+    info = jaxmc.Info(rates, ~failed, failed & diverged, 0 * rates, 1)
+    limit = trajectories.observe(jaxmc.HMC(np.sum, 0.5), info, np.ones(32, bool), 4)[2]
+    return limit, trajectories.safe_step()
+
+
+def test_a_few_hopeless_moves_cut_the_step_before_any_diverges():
+    assert observed(0.03, False)[0] < 0.5 < observed(0, False)[0]
+
+
+def test_a_round_that_is_unstable_everywhere_cuts_the_step_but_is_not_held_against_later_ones():
+    limit, safe = observed(0.9, True)
+    assert limit < 0.3 and safe > 1 > observed(0.05, True)[1]
+
+
 def test_a_low_wide_peak_is_kept_and_a_low_narrow_one_is_not():
     # Three normal peaks in 50 dimensions. The second has the mass of the first; the third has next to none.
     size, scales, log_weights = 50, np.repeat([1.0, 100.0, 1.0], 8), np.repeat([0, 0, -200], 8)

@@ -189,7 +189,7 @@ def test_blocks_of_chains_pass_on_what_record_closes_over():
             WALK, starts, key=KEY, num_steps=2, record=lambda x: scale * x, pathwise=True
         ).draws.sum()
 
-    assert jax.grad(total)(3.0) == pytest.approx(total(1.0), rel=1e-4)
+    assert jax.grad(total)(3.0) == pytest.approx(float(total(1.0)), rel=1e-4)
 
 
 def test_new_data_in_an_inner_jit_are_noticed():
