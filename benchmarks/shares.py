@@ -13,6 +13,7 @@ from targets import TARGETS
 from timing import best_of, print_row, timed
 
 import jaxmc
+from jaxmc.core.compiling import outermost_jit
 from jaxmc.inference.attempt import Attempt
 from jaxmc.inference.ensemble import Ensemble
 
@@ -23,9 +24,11 @@ def gradient_seconds(target, result):
     """Of one chain's gradient, when each core evaluates a batch of them in a compiled loop."""
     groups = result.state.position.reshape(len(result.words), -1, target.dim)
     gradient = jax.vmap(jax.grad(target.log_density))
-    loop = jax.jit(lambda x: jax.lax.fori_loop(0, REPEATS, lambda _, x: x + 1e-15 * gradient(x), x))
+    loop = outermost_jit(lambda n, x: jax.lax.fori_loop(0, n, lambda _, x: x + 1e-15 * gradient(x), x), 0)
     with ThreadPoolExecutor(len(groups)) as pool:
-        seconds = best_of(4, lambda: list(pool.map(lambda x: jax.block_until_ready(loop(x)), groups)))
+        seconds = best_of(
+            4, lambda: list(pool.map(lambda x: jax.block_until_ready(loop(REPEATS, x)), groups))
+        )
     return seconds / REPEATS / groups[..., 0].size
 
 
@@ -57,18 +60,19 @@ parser.add_argument("posteriordb", type=Path, help="a clone of github.com/stan-d
 parser.add_argument("--targets", nargs="+", choices=TARGETS, default=list(TARGETS))
 options = parser.parse_args()
 jax.config.update("jax_enable_x64", True)
-parts = "Compilation", "Warm-up", "Draws", "of which plain gradients would take", "Diagnostics"
+parts = "Compilation", "Warm-up", "Gradients", "Overhead", "Diagnostics"
 print_row("Target", *parts, "Limit", "Gradients for each effective draw", header=True)
 for name in options.targets:
     target, key = TARGETS[name](options.posteriordb), jax.random.key(0)
     (_, cold), (result, warm) = staged(target, key), staged(target, key)
     each, count = gradient_seconds(target, result), int(result.info.num_evaluations.sum())
+    gradients = min(each * count, warm["draw"])
     print_row(
         name,
         cold["all"] - warm["all"],
         warm["all"] - warm["_keep_draws"],
-        warm["draw"],
-        each * count,
+        gradients,
+        warm["draw"] - gradients,
         warm["_keep_draws"] - warm["draw"],
         each * WANTED_ESS,
         count / WANTED_ESS,

@@ -101,7 +101,7 @@ def log(value: jax.Array) -> jax.Array:
     bits = jax.lax.bitcast_convert_type(value, np.int64)
     power = (bits - np.sqrt(0.5).view(np.int64)) >> 52
     rest = jax.lax.bitcast_convert_type(bits - (power << 52), np.float64)
-    ratio, series = (rest - 1) / (rest + 1), 0.0
+    ratio, series = (rest - 1) / (rest + 1), jnp.zeros((), np.float64)
     for odd in range(19, 0, -2):
         series = series * (ratio * ratio) + 2 / odd
     found = power.astype(np.int32).astype(np.float64) * math.log(2) + ratio * series

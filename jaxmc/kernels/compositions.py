@@ -155,7 +155,7 @@ class Cycle(_Listed, InTurn):
 class Mixture(_Listed):
     """Move by one of `kernels`, chosen in proportion to `weights`. All are aimed at `log_density`.
 
-    The chains of a `run` share the choice, so that only the chosen kernel is computed.
+    Chains that step together share the choice, so that only the chosen kernel is computed.
     """
 
     weights: Any = None
