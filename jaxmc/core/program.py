@@ -23,10 +23,11 @@ def traced(function: Callable[..., PyTree], *shapes: PyTree) -> tuple[Callable[.
 
 def compiled(function: Callable[..., PyTree]) -> Callable[..., PyTree]:
     """`jax.jit` for a closure, which shares the program of any earlier one that computed the same."""
-    known: dict[str, Callable[..., PyTree]] = {}
+    known: dict[tuple[bool, str], Callable[..., PyTree]] = {}
 
     def call(*given: PyTree) -> PyTree:
-        if (kind := str(jax.tree.map(jax.typeof, given))) not in known:
+        kind = jax.enable_x64.value, str(jax.tree.map(jax.typeof, given))
+        if kind not in known:
             known[kind] = traced(function, *given)[0]
         return _apply(known[kind], *given)
 

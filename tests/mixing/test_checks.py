@@ -77,3 +77,9 @@ class Stale(jaxmc.Kernel):
 def test_invariance(kernel, problem):
     found = jaxmc.check_invariance(kernel, DRAWS, key=KEY)
     assert found if problem is None else not found and problem in found.problem
+
+
+@pytest.mark.parametrize("dtype", [np.int32, np.int64])
+def test_the_matrix_is_in_float64_whatever_the_type_of_the_space(dtype):
+    chain = jaxmc.transition_matrix(jaxmc.BitFlip(lambda x: x @ np.array([0.3])), np.array([[0], [1]], dtype))
+    assert chain.matrix[1, 0] / chain.matrix[0, 1] == pytest.approx(np.exp(-0.3), rel=1e-12)
