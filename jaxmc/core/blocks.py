@@ -31,15 +31,15 @@ def in_blocks(work: Callable[..., PyTree], fixed: Any, common: PyTree, chains: P
     if is_tracing() or jax.device_count() > 1:
         return _plain_lane(work, fixed, count, common, chains, np.arange(count))
     lanes = np.arange(count).reshape(largest_divisor(count, num_cores()), -1)
-    calls = [partial(_lane, work, fixed, count, common, chains, lane) for lane in lanes]
-    if len(calls) == 1:
-        return calls[0]()
+    run_lane = partial(_lane, work, fixed, count, common, chains)
+    if len(lanes) == 1:
+        return run_lane(lanes[0])
 
-    def finish(call: Callable[[], PyTree]) -> PyTree:
-        return jax.block_until_ready(call())
+    def finish(lane: np.ndarray) -> PyTree:
+        return jax.block_until_ready(run_lane(lane))
 
-    with ThreadPoolExecutor(len(calls)) as pool:
-        futures = [pool.submit(in_this_context(partial(finish, call))) for call in calls]
+    with ThreadPoolExecutor(len(lanes)) as pool:
+        futures = [pool.submit(in_this_context(partial(finish, lane))) for lane in lanes]
         return _joined([future.result() for future in futures])
 
 

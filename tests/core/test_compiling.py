@@ -5,11 +5,7 @@ import pytest
 
 from jaxmc.core import compiling
 
-
-@pytest.fixture(autouse=True)
-def float64():
-    with jax.enable_x64(True):
-        yield
+pytestmark = pytest.mark.usefixtures("float64")
 
 
 @pytest.mark.parametrize("name", ["log", "log1p"])

@@ -7,10 +7,11 @@ from scipy import stats
 from jaxmc.core import noise
 
 
-def test_uniforms_reach_neither_end():
+def test_uniforms_reach_neither_end_so_normals_are_finite():
     # Half precision has so few values that these draws include the extreme ones.
     numbers = noise.uniforms(jax.random.key(0), (100_000,), np.float16)
     assert numbers.min() == 1 - numbers.max() == np.finfo(np.float16).eps / 2
+    assert np.isfinite(noise.normals(jax.random.key(0), (), 100_000, 0, np.float16)[0]).all()
 
 
 def test_the_unrolled_generator_is_threefry():
@@ -20,9 +21,8 @@ def test_the_unrolled_generator_is_threefry():
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
-def test_normals_have_the_right_law_tails_and_independence(dtype):
-    with jax.enable_x64(True):
-        vectors, extra = jax.jit(lambda key: noise.normals(key, (250_000,), 4, 1, dtype))(jax.random.key(0))
+def test_normals_have_the_right_law_tails_and_independence(dtype, float64):
+    vectors, extra = noise.normals(jax.random.key(0), (250_000,), 4, 1, dtype)
     vectors, (extra,) = np.asarray(vectors, float), np.asarray(extra, float)
     assert stats.kstest(vectors.ravel(), "norm").pvalue > 1e-3
     assert stats.kstest(extra, "uniform").pvalue > 1e-3

@@ -169,14 +169,13 @@ def test_bad_arguments_are_named(changes, error, message):
         jaxmc.run(**{"kernel": WALK, "positions": STARTS, "key": KEY, "num_steps": 10} | changes)
 
 
-def test_blocks_of_chains_keep_their_order_and_their_own_noise_under_jit_too():
+def test_blocks_of_chains_keep_their_order_and_their_own_noise_under_jit_too(float64):
     flat, starts = jaxmc.RandomWalk(lambda x: 0.0, 1.0), 100.0 * np.arange(600)
 
     def moves(key):
         return jaxmc.run(flat, starts, key=key, num_steps=40).draws - starts[:, None]
 
-    with jax.enable_x64(True):
-        eager, jitted = np.asarray(moves(KEY)), np.asarray(jax.jit(moves)(KEY))
+    eager, jitted = np.asarray(moves(KEY)), np.asarray(jax.jit(moves)(KEY))
     np.testing.assert_allclose(eager, jitted, atol=1e-4)
     assert abs(eager).max() < 50
     assert abs(np.corrcoef(np.diff(eager)) - np.eye(600)).max() < 0.9
