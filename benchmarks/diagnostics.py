@@ -2,6 +2,7 @@
 
 import arviz
 import numpy as np
+from judging import TAILS
 from scipy.signal import lfilter
 from timing import best_of, print_row
 
@@ -13,8 +14,7 @@ def ours(draws):
 
 
 def theirs(draws):
-    data = arviz.convert_to_dataset({"x": draws})
-    return np.array([arviz.ess(data).x, arviz.ess(data, method="tail").x, arviz.rhat(data).x])
+    return np.array([arviz.ess(draws), arviz.ess(draws, method="tail", prob=TAILS), arviz.rhat(draws)])
 
 
 noise = np.random.default_rng(0).normal(size=(64, 500, 200))

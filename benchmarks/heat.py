@@ -25,18 +25,17 @@ WANTED_ESS = 10_000
 
 def judge(target, draws):
     """ESS, R-hat and the worst errors of mean and spread, in reference standard deviations."""
-    import arviz
+    from judging import arviz, least_ess  # Only now: it must not load what a sampler would.
 
     values = np.asarray(jax.jit(jax.vmap(jax.vmap(target.report)))(jnp.asarray(np.asarray(draws))))
-    data = arviz.convert_to_dataset({"v": values})
-    ess = min(float(arviz.ess(data, method=m).v.min()) for m in ("bulk", "tail"))
+    ess = least_ess(values)
     mean_error = float(np.max(np.abs(values.mean((0, 1)) - target.mean) / target.sd))
     sd_error = float(np.max(np.abs(values.std((0, 1)) / target.sd - 1)))
     slack = 4.5 * np.sqrt(1 / max(ess, 100) + 1e-4)  # the reference holds 10,000 draws itself
     right = bool(ess > 100 and mean_error < slack and sd_error < 4 * slack)
     return {
         "ess": ess,
-        "rhat": float(arviz.rhat(data).v.max()),
+        "rhat": float(arviz.rhat(values).max()),
         "mean_error": mean_error,
         "sd_error": sd_error,
         "right": right,

@@ -12,7 +12,6 @@ compiles again in a warm call is not counted. jaxmc is timed whole, with its che
 """
 
 import argparse
-import inspect
 import json
 import subprocess
 import sys
@@ -21,7 +20,7 @@ from statistics import geometric_mean
 
 import jax
 import numpy as np
-from timing import print_row, timed
+from timing import add_nutpie_option, print_row, python_for, timed
 
 sys.path.append(str(Path(__file__).resolve().parents[1]))
 from jaxmc.core.host import num_cores
@@ -67,10 +66,7 @@ def numpyro_nuts(num_draws, dense=False):
 def nutpie_numba(num_draws, low_rank=False):
     import nutpie
 
-    settings = {}
-    if low_rank:  # nutpie has renamed this option.
-        is_new = "adaptation" in inspect.signature(nutpie.sample).parameters
-        settings = {"adaptation": "low_rank"} if is_new else {"low_rank_modified_mass_matrix": True}
+    settings = {"adaptation": "low_rank"} if low_rank else {}
     model, compiled = pymc_model(*dataset()), []
 
     def run(seed):
@@ -98,12 +94,10 @@ RACES = {
 
 def judge(draws):
     """The least ESS, and each quantity's mean and standard deviation."""
-    import arviz
+    from judging import least_ess
 
     values = np.concatenate([np.atleast_3d(np.asarray(draws[name], float)) for name in NAMES], -1)
-    data = arviz.convert_to_dataset({"v": values})
-    ess = min(float(arviz.ess(data, method=method).v.min()) for method in ("bulk", "tail"))
-    return {"ess": ess, "mean": values.mean((0, 1)).tolist(), "sd": values.std((0, 1)).tolist()}
+    return {"ess": least_ess(values), "mean": values.mean((0, 1)).tolist(), "sd": values.std((0, 1)).tolist()}
 
 
 def measure(sampler, num_draws, num_calls):
@@ -124,8 +118,8 @@ def measure(sampler, num_draws, num_calls):
     return [{"seconds": seconds, **judge(draws)} for draws, seconds in calls]
 
 
-def heat(sampler, num_draws, num_calls):
-    command = [sys.executable, __file__, "--heat", sampler, str(num_draws), str(num_calls)]
+def heat(options, sampler, num_draws, num_calls):
+    command = [python_for(sampler, options), __file__, "--heat", sampler, str(num_draws), str(num_calls)]
     done = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True)
     return json.loads(done.stdout.splitlines()[-1])
 
@@ -137,11 +131,11 @@ def to_wanted_ess(calls, share):
     return np.array([calls[0]["seconds"], warm]) + warm * share * (scale - 1)
 
 
-def race(model, num_warm):
+def race(options, model):
     (ours, *peers), num_draws = RACES[model], PEER_DRAWS // num_cores()
     if model == "PyMC":
-        heat(peers[0], 100, 1)
-    rows = {sampler: heat(sampler, num_draws, 1 + num_warm) for sampler in RACES[model]}
+        heat(options, peers[0], 100, 1)
+    rows = {sampler: heat(options, sampler, num_draws, 1 + options.warm) for sampler in RACES[model]}
     times = {peer: to_wanted_ess(rows[peer], num_draws / (num_draws + WARMUP)) for peer in peers}
     times[ours] = np.maximum(to_wanted_ess(rows[ours], 0), to_wanted_ess(rows[ours], 1))
     for sampler, calls in rows.items():
@@ -160,6 +154,7 @@ def main():
         "--warm", type=int, default=3, help="warm calls, of which the geometric mean is given"
     )
     parser.add_argument("--heat", nargs=3, help=argparse.SUPPRESS)
+    add_nutpie_option(parser)
     options = parser.parse_args()
     if options.heat:
         print(json.dumps(measure(options.heat[0], *map(int, options.heat[1:]))))
@@ -167,7 +162,7 @@ def main():
     columns = ["ESS", "Means from jaxmc's, sd", "Cold, s", "Warm, s", "Cold ratio", "Warm ratio"]
     print_row("Model", "Sampler", *columns, header=True)
     for model in options.models:
-        race(model, options.warm)
+        race(options, model)
 
 
 if __name__ == "__main__":

@@ -126,7 +126,7 @@ def nutpie_low_rank(target, key):
     start = time.perf_counter()
     trace = nutpie.sample(
         model, chains=4, draws=PILOT, seed=seed, progress_bar=False,
-        low_rank_modified_mass_matrix=True, mass_matrix_eigval_cutoff=2.0,
+        adaptation="low_rank", mass_matrix_eigval_cutoff=2.0,
     )  # fmt: skip
     seconds = time.perf_counter() - start
     kept, spent = int(trace.sample_stats.n_steps.sum()), int(trace.warmup_sample_stats.n_steps.sum())

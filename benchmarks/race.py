@@ -13,7 +13,7 @@ from statistics import geometric_mean
 from matplotlib.figure import Figure
 from peers import PEERS
 from targets import FAMILIES, TARGETS, YARDSTICK
-from timing import print_row
+from timing import add_nutpie_option, print_row, python_for
 
 KINDS = {"warm": "Without compilation", "cold": "With compilation"}
 START_SECONDS = 15  # for a heat's imports, and for judging its draws
@@ -22,7 +22,7 @@ START_SECONDS = 15  # for a heat's imports, and for judging its draws
 def heat(options, sampler, target, seed, timeout):
     """The result of one heat, or None if it failed or ran out of time. Details go to stderr."""
     command = [
-        sys.executable,
+        python_for(sampler, options),
         Path(__file__).with_name("heat.py"),
         options.posteriordb,
         sampler,
@@ -96,6 +96,7 @@ def main():
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2], help="jaxmc runs them all")
     parser.add_argument("--timeout", type=float, default=150, help="seconds allowed to each heat")
     parser.add_argument("--chart", type=Path, help="an image file to draw the leads in")
+    add_nutpie_option(parser)
     options = parser.parse_args()
     if not (options.posteriordb / "posterior_database").is_dir():
         parser.error(f"{options.posteriordb} has no posterior_database folder")

@@ -6,6 +6,7 @@ from pathlib import Path
 import arviz
 import jax
 import numpy as np
+from judging import least_ess
 from numpyro.infer import MCMC, NUTS
 from simulated import SIMULATED
 
@@ -23,11 +24,10 @@ def reference(build):
         sampler.post_warmup_state = sampler.last_state
         parts.append(jax.jit(jax.vmap(jax.vmap(report)))(np.asarray(sampler.get_samples(True))))
         values = np.concatenate(parts, axis=1)
-        data = arviz.convert_to_dataset({"v": values})
-        ess = min(float(arviz.ess(data, method=method).v.min()) for method in ("bulk", "tail"))
+        ess = least_ess(values)
         divergences += int(sampler.get_extra_fields()["diverging"].sum())
     run = {"draws": values[..., 0].size, "ess": round(ess), "divergences": divergences}
-    run["rhat"] = round(float(arviz.rhat(data).v.max()), 4)
+    run["rhat"] = round(float(arviz.rhat(values).max()), 4)
     print(build.__name__, run, flush=True)
     moments = {"mean": values.mean((0, 1)), "sd": values.std((0, 1))}
     return run | {name: [float(f"{value:.5g}") for value in row] for name, row in moments.items()}

@@ -13,7 +13,7 @@ from targets import TARGETS
 from timing import best_of, print_row, timed
 
 import jaxmc
-from jaxmc.core.compiling import outermost_jit
+from jaxmc.core.host import outermost_jit
 from jaxmc.inference.attempt import Attempt
 from jaxmc.inference.ensemble import Ensemble
 

@@ -1,5 +1,6 @@
 """Clocks and tables for the benchmarks."""
 
+import sys
 import time
 
 import jax
@@ -27,3 +28,13 @@ def print_row(*cells, header=False):
     )
     if header:
         print("|---" * len(cells) + "|")
+
+
+def add_nutpie_option(parser):
+    """nutpie has no build for Python 3.15, so its heats run in an environment of their own."""
+    parser.add_argument("--nutpie-python", default=sys.executable, help="a Python with nutpie and jaxmc")
+
+
+def python_for(sampler, options):
+    """The interpreter of a sampler's heats."""
+    return options.nutpie_python if sampler.startswith("nutpie") else sys.executable

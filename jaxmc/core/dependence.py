@@ -16,8 +16,6 @@ from jaxmc.core.module import PyTree
 STEPPED = frozenset({"lt", "le", "gt", "ge", "argmax", "argmin", "sign", "floor", "ceil", "round"})
 """The operations whose result jumps as a real input moves. Autodiff sees no slope in them."""
 
-_FACTORISING = frozenset({"cholesky", "eig", "eigh", "geqrf", "lu", "qr", "schur", "svd", "triangular_solve"})
-
 
 def equations(jaxpr: Any, marks: Sequence[int]) -> Iterator[tuple[Any, int]]:
     """Each operation, inner ones too, with the union of the bit marks of the inputs that reach it."""
@@ -74,15 +72,6 @@ def held_numbers(jaxpr: Any) -> Iterator[bytes]:
             each for inner in jax.tree.leaves(equation.params) for each in getattr(inner, "consts", ())
         ]
         yield from (np.asarray(raw(value)).tobytes() for value in values if not is_traced(value))
-
-
-def factorising_work(jaxpr: Any) -> int:
-    """About the arithmetic of its largest call to LAPACK."""
-    calls = (each for each in all_equations(jaxpr) if each.primitive.name in _FACTORISING)
-    return max(
-        (max(var.aval.size for var in each.invars) * each.invars[0].aval.shape[-1] for each in calls),
-        default=0,
-    )
 
 
 def has_fixed_cost(jaxpr: Any) -> bool:

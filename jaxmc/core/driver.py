@@ -24,7 +24,6 @@ def fill(
     write: Callable[[PyTree, State, Info, jax.Array], PyTree] = lambda store, *_: store,
     offsets: jax.Array | None = None,
     gain: Scalar = 0.0,
-    one_by_one: bool = False,
 ) -> tuple[State, PyTree, Any]:
     """Make draws with every chain, and return the states, `store` and `offsets` at the end.
 
@@ -36,15 +35,14 @@ def fill(
             `put_rows`.
         offsets: Each chain's log step size, less the kernel's. After a draw it moves by `gain` times the
             error in the acceptance rate.
-        one_by_one: Move the chains in a loop, and not under vmap.
     """
     first, num_draws, thin = counts
-    if isinstance(kernel, SearchingKernel) and not one_by_one:
+    if isinstance(kernel, SearchingKernel):
         return _fill_unevenly(kernel, states, words, counts, store, write, offsets, gain)
 
     def draw(row: jax.Array, carry: Any) -> Any:
         states, store, offsets = carry
-        states, info = advance(kernel, states, words, first + row * thin, thin, offsets, one_by_one)
+        states, info = advance(kernel, states, words, first + row * thin, thin, offsets)
         return states, write(store, states, info, row), _adapted(kernel, offsets, gain, info)
 
     return jax.lax.fori_loop(0, num_draws, draw, (states, store, offsets))
@@ -57,7 +55,6 @@ def advance(
     first: Scalar,
     num_steps: Scalar,
     offsets: Any = None,
-    one_by_one: bool = False,
 ) -> tuple[State, Info]:
     """Take `num_steps` steps, numbered from `first`, with all chains in lockstep, and merge their infos."""
 
@@ -71,16 +68,11 @@ def advance(
             states, info = kernel.step(states, key)
         else:
             own, shared = kernel.draw(key, states)
-            states, info = each_chain(partial(move, shared), one_by_one)(states, own, offsets)
+            states, info = jax.vmap(partial(move, shared))(states, own, offsets)
         return states, merged(total, info)
 
     states, total = jax.lax.fori_loop(0, num_steps, step, (states, empty_info(states)))
     return states, averaged(total, num_steps)
-
-
-def each_chain(function: Callable[..., PyTree], one_by_one: bool) -> Callable[..., PyTree]:
-    """`jax.vmap(function)`, or the same as a loop."""
-    return (lambda *rows: jax.lax.map(lambda row: function(*row), rows)) if one_by_one else jax.vmap(function)
 
 
 def put_rows(store: PyTree, values: PyTree, row: jax.Array, axis: int = 0) -> PyTree:

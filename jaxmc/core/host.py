@@ -15,6 +15,13 @@ CHUNK_SECONDS = 0.3
 """Compiled work returns to Python about this often, for progress and Ctrl-C. Cuts do not change results."""
 
 
+def outermost_jit(function: Callable[..., Any], num_static: int) -> Callable[..., Any]:
+    """`jax.jit` with the first arguments static, for a CPU's widest vectors. It cannot be transformed."""
+    return jax.jit(
+        function, static_argnums=range(num_static), compiler_options={"xla_cpu_prefer_vector_width": 512}
+    )
+
+
 def num_cores() -> int:
     """The cores that this process may use."""
     process = psutil.Process()

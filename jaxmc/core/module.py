@@ -1,14 +1,14 @@
 """The frozen pytree that kernels, metrics and constraints are made of."""
 
 import dataclasses
-from typing import Any, Self, TypeAlias, dataclass_transform
+from typing import Any, Self, dataclass_transform
 
 import jax
 
-PyTree: TypeAlias = Any
-Array: TypeAlias = Any
+type PyTree = Any
+type Array = Any
 """A JAX array inside compiled code, and a NumPy array on the host."""
-Scalar: TypeAlias = Any
+type Scalar = Any
 """A number: a Python or NumPy scalar, a JAX array or a tracer."""
 
 

@@ -44,9 +44,7 @@ def step_key(words: jax.Array, step: Scalar) -> jax.Array:
     streams for any distinct keys, so counting needs no hash.
     """
     counted = words + jnp.asarray(step).astype(jnp.uint32) * jnp.arange(2, dtype=jnp.uint32)
-    # jax 0.10 cannot compile Philox for several devices. Threefry's distinct keys are independent too.
-    partitioned = jax.__version_info__ < (0, 12) and jax.device_count() > 1
-    return jax.random.wrap_key_data(counted, impl="threefry2x32" if partitioned else "philox4x32")
+    return jax.random.wrap_key_data(counted, impl="philox4x32")
 
 
 def chain_keys(key: jax.Array, batch: tuple[int, ...]) -> jax.Array:

@@ -10,7 +10,7 @@ import numpy as np
 from jaxmc.core import arguments
 from jaxmc.core.blocks import count_blocks, in_blocks
 from jaxmc.core.dependence import chooses
-from jaxmc.core.driver import each_chain, fill, put_rows, recorded, room
+from jaxmc.core.driver import fill, put_rows, recorded, room
 from jaxmc.core.kernel import Kernel
 from jaxmc.core.memory import check_draws_fit
 from jaxmc.core.module import PyTree
@@ -49,7 +49,6 @@ class _Plan(NamedTuple):
     thin: int
     record: Any
     version: bytes
-    one_by_one: bool
 
 
 def run(
@@ -81,7 +80,7 @@ def run(
     burn_in = arguments.count("burn_in", burn_in, least=0) + spare
     given, (kernel, states, tried) = kernel, start(kernel, positions, record)
     check_draws_fit(tried.draw, num_chains := len(states.log_density), num_draws)
-    plan = _Plan(burn_in, num_draws, thin, record, tried.version, tried.one_by_one(num_chains))
+    plan = _Plan(burn_in, num_draws, thin, record, tried.version)
     apart = tried.fixed_cost and not kernel.ensemble  # A call to Python may not be safe on two threads.
     trace = in_blocks(_scan, plan, (kernel, words), states, count_blocks(num_chains) if apart else 1)
     if not pathwise and arguments.is_traced((trace, given)) and makes_decisions(kernel, states):
@@ -110,7 +109,7 @@ def start(kernel: Kernel, positions: PyTree, record: Any) -> tuple[Kernel, State
     chain = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), with_chain_axis(positions))
 
     tried = trial(kernel, chain, record)
-    states = _start(kernel, positions, tried.version, tried.one_by_one(len(jax.tree.leaves(positions)[0])))
+    states = _start(kernel, positions, tried.version)
     if not arguments.is_traced((kernel, positions, states)):
         kernel.check(positions)
     _check_starts(states)
@@ -119,24 +118,22 @@ def start(kernel: Kernel, positions: PyTree, record: Any) -> tuple[Kernel, State
     return kernel, states, tried
 
 
-@partial(jax.jit, static_argnums=(2, 3))
-def _start(kernel: Kernel, starts: PyTree, version: bytes, one_by_one: bool) -> State:
-    return each_chain(kernel.init, one_by_one)(starts)
+@partial(jax.jit, static_argnums=2)
+def _start(kernel: Kernel, starts: PyTree, version: bytes) -> State:
+    return jax.vmap(kernel.init)(starts)
 
 
 def _scan(plan: _Plan, common: tuple[Kernel, jax.Array], states: State, block: jax.Array) -> Trace:
-    burn_in, num_draws, thin, record, _, one_by_one = plan
+    burn_in, num_draws, thin, record, _ = plan
     kernel, words = common[0], scramble(common[1], block)
     if burn_in:
-        states = kernel.end_warmup(fill(kernel, states, words, (0, 1, burn_in), one_by_one=one_by_one)[0])
+        states = kernel.end_warmup(fill(kernel, states, words, (0, 1, burn_in))[0])
 
     def write(kept: Any, states: State, info: Info, row: jax.Array) -> Any:
         return put_rows(kept, (recorded(record, states), info), row, axis=1)
 
     kept = room((recorded(record, states), empty_info(states)), num_draws, axis=1)
-    states, (draws, info), _ = fill(
-        kernel, states, words, (burn_in, num_draws, thin), kept, write, one_by_one=one_by_one
-    )
+    states, (draws, info), _ = fill(kernel, states, words, (burn_in, num_draws, thin), kept, write)
     return Trace(draws, states, info)
 
 

@@ -9,14 +9,9 @@ import jax
 import numpy as np
 
 from jaxmc.core.arguments import is_traced, raw
-from jaxmc.core.dependence import factorising_work, has_fixed_cost, held_numbers, largest_array
-from jaxmc.core.host import on_cpu
+from jaxmc.core.dependence import has_fixed_cost, held_numbers, largest_array
 from jaxmc.core.kernel import Kernel
 from jaxmc.core.module import PyTree
-
-SPLIT_WORK = 100_000
-"""From about twice this much arithmetic, jaxlib 0.10 splits a batch of factorisations over its own threads
-and waits for them. Two such batches at once can deadlock."""
 
 _ADDRESS = "0x[0-9a-f]+"
 
@@ -37,7 +32,6 @@ class Trial(NamedTuple):
             variable would go on using its old value, silently.
         draw: The shapes of what is kept of one position.
         largest_array: The size of the largest array that they compute from one position.
-        factorising_work: That of the largest matrix that they factorise.
         fixed_cost: Whether they take the same time at any position, however absurd.
         identity: Like `version`, but the same in every process.
     """
@@ -45,13 +39,8 @@ class Trial(NamedTuple):
     version: bytes
     draw: PyTree
     largest_array: int
-    factorising_work: int
     fixed_cost: bool
     identity: str
-
-    def one_by_one(self, num_chains: int) -> bool:
-        """Whether so many chains must be evaluated in a loop, and not under vmap."""
-        return self.factorising_work * num_chains > SPLIT_WORK and on_cpu()
 
 
 def trial(kernel: Kernel, position: PyTree, record: Callable[[PyTree], PyTree] | None) -> Trial:
@@ -93,11 +82,4 @@ def trial(kernel: Kernel, position: PyTree, record: Callable[[PyTree], PyTree] |
     digest.update(b"".join(held_numbers(traced.jaxpr)))
     version = digest.digest() + "".join(re.findall(_ADDRESS, text)).encode()
     largest = largest_array(traced.jaxpr, len(jax.tree.leaves(kernel)))
-    return Trial(
-        version,
-        draw,
-        largest,
-        factorising_work(traced.jaxpr),
-        has_fixed_cost(traced.jaxpr),
-        digest.hexdigest(),
-    )
+    return Trial(version, draw, largest, has_fixed_cost(traced.jaxpr), digest.hexdigest())

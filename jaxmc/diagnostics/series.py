@@ -37,13 +37,13 @@ class Series:
         return np.sqrt(self.flat.var(1, dtype=float) * size / (size - 1))
 
     def quantile(self, probability: float) -> np.ndarray:
-        """Hyndman and Fan's type 7, rounded as in ArviZ 0.23, so that ties fall on the same side of it."""
+        """As `numpy.quantile`, to the bit, so that ties fall as in ArviZ. One partition makes it faster."""
         size = self.flat.shape[1]
-        rank = size * probability + (1 - probability)
-        index = max(min(int(rank), size - 1), 1)
-        weight = np.float64(min(max(rank - index, 0), 1))
-        parted = np.partition(self.flat, min(index, size - 1))
-        return (1 - weight) * parted[:, :index].max(1) + weight * parted[:, min(index, size - 1)]
+        index, weight = divmod((size - 1) * np.float64(probability), 1)
+        upper = min(int(index) + 1, size - 1)
+        parted = np.partition(self.flat, upper)
+        low, high = parted[:, : int(index) + 1].max(1).astype(float), parted[:, upper].astype(float)
+        return low + (high - low) * weight if weight < 0.5 else high - (high - low) * (1 - weight)
 
     def ess_bulk(self) -> np.ndarray:
         return effective_size(self.scores)

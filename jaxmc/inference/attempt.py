@@ -162,7 +162,7 @@ class Attempt:
     def _examine(self, window: Window, kinds: set[str]) -> bool:
         states = self._ensemble.states
         self.remedies = list(
-            escalation.remedies(self.request, self._tuner.kernel, window, states, kinds, self._trial)
+            escalation.remedies(self.request, self._tuner.kernel, window, states, kinds, self._trial.version)
         )
         return bool(self.remedies)
 

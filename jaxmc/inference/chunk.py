@@ -37,7 +37,6 @@ class Program(NamedTuple):
 
     record: Any
     version: bytes
-    one_by_one: bool
 
 
 class Orders(NamedTuple):
@@ -103,14 +102,6 @@ def chunk(kernel: Kernel, states: State, orders: Orders, program: Program) -> tu
     draws, watched = observe(states, empty_info(states))
     store = room(draws, capacity(states)), room(watched, WINDOW)
     states, (draws, watched), offsets = fill(
-        kernel,
-        states,
-        orders.words[0],
-        orders.counts,
-        store,
-        write,
-        orders.offsets,
-        orders.gain,
-        program.one_by_one,
+        kernel, states, orders.words[0], orders.counts, store, write, orders.offsets, orders.gain
     )
     return states, Output(draws, watched, offsets)

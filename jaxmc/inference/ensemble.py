@@ -46,7 +46,7 @@ class Ensemble:
         self.runner, self.journal = runner or Runner(), journal or Journal()
         self.words = rng.integers(2**32, size=(layout.num_groups, 2), dtype=np.uint32)
         self.num_steps = self.num_evaluations = 0
-        self._program = Program(record, version, layout.one_by_one)
+        self._program = Program(record, version)
         num_lanes = 1 if self.runner.num_groups else layout.num_groups
         self._members = np.arange(layout.num_chains).reshape(num_lanes, -1)
         self._pool = ThreadPoolExecutor(num_lanes)

@@ -12,7 +12,6 @@ from jaxmc.adapt.window import Window
 from jaxmc.core.module import PyTree
 from jaxmc.core.state import Info, State
 from jaxmc.core.target import Target
-from jaxmc.core.tracing import Trial
 from jaxmc.diagnostics.names import Names
 from jaxmc.inference.request import Request
 from jaxmc.inference.verdict import EBFMI_LIMIT, FUNNEL_EBFMI, RUNAWAY, broken_gradients, pooled_ebfmi
@@ -20,7 +19,7 @@ from jaxmc.kernels.gibbs import ExactDraw
 from jaxmc.kernels.hmc import HMC
 from jaxmc.kernels.random_walk import RandomWalk
 from jaxmc.kernels.standardised import StandardisedHMC
-from jaxmc.kernels.tempering import RUNGS, ParallelTempering
+from jaxmc.kernels.tempering import ParallelTempering
 from jaxmc.mixing.coupling import elementary
 
 LONG = 64
@@ -51,7 +50,7 @@ def symptoms(kernel: Any, info: Info) -> set[str]:
 
 
 def remedies(
-    request: Request, kernel: Any, window: Window, states: State, kinds: set[str], tried: Trial
+    request: Request, kernel: Any, window: Window, states: State, kinds: set[str], version: bytes
 ) -> Iterator[Request]:
     """Better requests, best first, given the tuned `kernel`'s draws and the `kinds` of its trouble."""
     if not np.abs(window.points).max() < RUNAWAY or window.points.dtype.kind != "f":
@@ -67,12 +66,7 @@ def remedies(
     def tempered(plain: bool) -> list[Request]:
         if any(isinstance(part, ExactDraw) for part in elementary(kernel)):
             return []
-        # Rungs are always evaluated as a batch.
-        if (
-            len(names) > MOST_TEMPERED
-            or tried.one_by_one(RUNGS[0])
-            or not (found := peaks.find_peaks(window, plain))
-        ):
+        if len(names) > MOST_TEMPERED or not (found := peaks.find_peaks(window, plain)):
             return []
         note = f"Tempering weighed {found.number} peaks, which differ in {names.listed(found.apart)}."
         return [
@@ -91,7 +85,7 @@ def remedies(
         return
     if type(kernel) is HMC and not request.patient and kinds - {"slow"}:
         for found in _hierarchies(
-            kernel, window, states.free, kinds <= {"long", "slow", "strained"}, tried.version
+            kernel, window, states.free, kinds <= {"long", "slow", "strained"}, version
         ):
             others = names.listed(np.setdiff1d(np.arange(len(names)), found.latent))
             note = f"The shape of {names.listed(found.latent)} varies with {others}, so it was standardised."

@@ -29,7 +29,7 @@ def to_arviz(
     dims: Mapping[str, Any] | None = None,
     coords: Mapping[str, Any] | None = None,
 ) -> Any:
-    """The result as an `xarray.DataTree` for ArviZ 1, or as an `arviz.InferenceData` for earlier versions.
+    """The result as an `xarray.DataTree`, for ArviZ.
 
     Args:
         log_likelihood: Whether to evaluate each observation's log likelihood at each draw, for `arviz.loo`.
@@ -38,7 +38,7 @@ def to_arviz(
         dims: For a variable, the names of its axes. These add to the model's own.
         coords: For the name of an axis, its labels. These add to the model's own.
     """
-    arviz, xarray = require("arviz", "to_arviz"), require("xarray", "to_arviz")
+    xarray = require("xarray", "to_arviz")
     notes = result.annotations
     groups = {
         "posterior": dict(named_leaves(result.draws)),
@@ -65,8 +65,7 @@ def to_arviz(
                 indexes[_legal(dim)] = labels.get(dim, np.arange(length))
         return xarray.Dataset(variables, indexes, {"inference_library": "jaxmc"})
 
-    tree = xarray.DataTree.from_dict({group: dataset(group) for group in groups if groups[group]})
-    return arviz.from_datatree(tree) if arviz.__version__.startswith("0.") else tree
+    return xarray.DataTree.from_dict({group: dataset(group) for group in groups if groups[group]})
 
 
 def result_html(result: "Result") -> str:

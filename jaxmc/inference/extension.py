@@ -52,7 +52,7 @@ def extend(result: Any, num_draws: Any, target_ess: Any, max_seconds: Any, spill
         resources = Resources(bar, runner, Journal(), folder(spill), *budget)
         check_draws_fit(tried.draw, num_chains, done + (num_draws or 1), resources.spill)
         groups = runner.num_groups or len(result.words)
-        layout = Layout(0, num_chains, groups, result.superchains, tried.one_by_one(num_chains))
+        layout = Layout(0, num_chains, groups, result.superchains)
         plan = Plan(target_ess, num_draws and done + num_draws, result.thin, tried.draw, 1.0)
         # Another library's model adds to its draws after sampling, and is checked with 0 for NaN.
         complete, draws = result.annotations.get("complete"), result.draws

@@ -31,14 +31,12 @@ class Layout(NamedTuple):
         num_chains: All the chains.
         num_groups: Equal groups of them, one for each thread.
         superchains: For each chain, the start that it takes. Neighbours share one.
-        one_by_one: Whether a group moves its chains in a loop.
     """
 
     size: int
     num_chains: int
     num_groups: int
     superchains: np.ndarray
-    one_by_one: bool = False
 
 
 def choose_layout(
@@ -72,4 +70,4 @@ def choose_layout(
     num_groups = num_groups or largest_divisor(num_chains, most_groups)
     num_starts = largest_divisor(num_chains, NUM_STARTS)
     superchains = np.arange(num_chains) // (num_chains // num_starts if num_starts >= LEAST_GROUP else 1)
-    return Layout(size, num_chains, num_groups, superchains, work.one_by_one(num_chains))
+    return Layout(size, num_chains, num_groups, superchains)

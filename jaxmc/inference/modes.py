@@ -1,5 +1,7 @@
 """The peaks of a density, and the mass of each."""
 
+__lazy_modules__ = ["optax"]
+
 import math
 from collections.abc import Callable
 from functools import partial
@@ -8,6 +10,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jax.flatten_util import ravel_pytree
 
 from jaxmc.core import arguments
@@ -159,8 +162,6 @@ def _nearest(mixture: _Mixture, draws: jax.Array) -> jax.Array:
 @partial(jax.jit, static_argnums=3)
 def _climb(flat: _Flat, starts: jax.Array, jacobian: Any, version: bytes) -> tuple[jax.Array, jax.Array]:
     """The best point that L-BFGS reaches from each start, and its height."""
-    import optax  # Imported on use: it takes a tenth of a second.
-
     optimiser = optax.lbfgs(
         linesearch=optax.scale_by_backtracking_linesearch(30, decrease_factor=0.5, increase_factor=4)
     )

@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 
-from jaxmc.core.compiling import outermost_jit
+from jaxmc.core.host import outermost_jit
 from jaxmc.core.kernel import Kernel
 from jaxmc.core.module import PyTree
 from jaxmc.core.state import State

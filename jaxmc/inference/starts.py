@@ -10,7 +10,6 @@ from jax.flatten_util import ravel_pytree
 from jax.tree_util import keystr
 
 from jaxmc.adapt.window import flatten_chains
-from jaxmc.core.driver import each_chain
 from jaxmc.core.kernel import Kernel
 from jaxmc.core.module import PyTree
 from jaxmc.core.state import State
@@ -34,7 +33,7 @@ def free_shapes(kernel: Kernel, init: PyTree) -> PyTree:
 
 def start_shapes(kernel: Kernel, init: PyTree, layout: Layout, version: bytes) -> State:
     """The shapes of the states that `disperse` returns."""
-    return _evaluate.eval_shape(kernel, init, _no_offsets(layout), version, layout.one_by_one)[0]
+    return _evaluate.eval_shape(kernel, init, _no_offsets(layout), version)[0]
 
 
 def disperse(kernel: Kernel, init: PyTree, layout: Layout, version: bytes, rng: np.random.Generator) -> State:
@@ -43,9 +42,7 @@ def disperse(kernel: Kernel, init: PyTree, layout: Layout, version: bytes, rng: 
     num_starts = superchains.max() + 1
 
     def evaluate() -> tuple[State, np.ndarray]:
-        states, round_trip = jax.device_get(
-            _evaluate(kernel, init, offsets[superchains], version, layout.one_by_one)
-        )
+        states, round_trip = jax.device_get(_evaluate(kernel, init, offsets[superchains], version))
         check_inside(kernel, init, round_trip, "init")
         valid = np.isfinite(states.log_density)
         if states.gradient is not None:
@@ -78,7 +75,7 @@ def states_at(kernel: Kernel, init: PyTree, layout: Layout, version: bytes, poin
     """The states of a continuous kernel at flat free points, by the program that `disperse` compiled."""
 
     def evaluate(offsets: np.ndarray) -> Any:
-        return jax.device_get(_evaluate(kernel, init, offsets, version, layout.one_by_one))
+        return jax.device_get(_evaluate(kernel, init, offsets, version))
 
     return evaluate(points - flatten_chains(evaluate(_no_offsets(layout))[1][0], 0))[0]
 
@@ -90,17 +87,15 @@ def _no_offsets(layout: Layout) -> np.ndarray:
 _unconstrain = jax.jit(lambda kernel, position: kernel.unconstrain(position))
 
 
-@partial(jax.jit, static_argnums=(3, 4))
-def _evaluate(
-    kernel: Kernel, init: PyTree, offsets: jax.Array, version: bytes, one_by_one: bool
-) -> tuple[State, PyTree]:
+@partial(jax.jit, static_argnums=3)
+def _evaluate(kernel: Kernel, init: PyTree, offsets: jax.Array, version: bytes) -> tuple[State, PyTree]:
     free = kernel.unconstrain(init)
     _, unravel = ravel_pytree(jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, offsets.dtype), free))
 
     def at(offset: jax.Array) -> State:
         return kernel.evaluate(kernel.displace(free, unravel(offset)))
 
-    return each_chain(at, one_by_one)(offsets), (free, kernel.constrain(free)[0])
+    return jax.vmap(at)(offsets), (free, kernel.constrain(free)[0])
 
 
 def check_inside(kernel: Target, init: PyTree, round_trip: PyTree, name: str) -> None:

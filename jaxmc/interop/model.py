@@ -4,7 +4,7 @@ import dataclasses
 import inspect
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +16,7 @@ from jaxmc.inference.result import Result
 from jaxmc.inference.sample import sample
 from jaxmc.interop.program import Bound, Program
 
-Named: TypeAlias = dict[str, Any]
+type Named = dict[str, Any]
 
 _FROM_THE_MODEL = {"log_density", "args", "constraints"}
 

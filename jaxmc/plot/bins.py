@@ -1,10 +1,10 @@
 """The range of values to show, and histograms over it."""
 
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
-Span: TypeAlias = tuple[float, float]
+type Span = tuple[float, float]
 
 TAIL = 0.01
 """Draws beyond this quantile are cut off if they lie far out, so that a heavy tail leaves the bulk wide."""

@@ -4,7 +4,7 @@ import math
 import re
 import warnings
 from collections.abc import Iterable
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 import numpy as np
@@ -16,7 +16,7 @@ from jaxmc.diagnostics.names import Names
 from jaxmc.inference.coordinates import named_leaves
 from jaxmc.inference.result import Result
 
-Choice: TypeAlias = str | Iterable[str] | None
+type Choice = str | Iterable[str] | None
 
 MAX_QUANTITIES = 12
 """Four rows of three panels fill a screen."""

@@ -9,17 +9,14 @@ from scipy import signal
 import jaxmc
 
 RNG = np.random.default_rng(0)
-OLD_ARVIZ = arviz.__version__ < "1"
-if OLD_ARVIZ:
-    arviz.Numba.disable_numba()  # Its variance loses digits far from zero.
 
 
 def autoregression(rng, shape, weight):
     return signal.lfilter([np.sqrt(1 - weight**2)], [1, -weight], rng.normal(size=shape), axis=1)
 
 
-def assert_matches_arviz(draws, tail=True):
-    for method in ["bulk", "mean", "sd"] + ["tail"] * tail:
+def assert_matches_arviz(draws):
+    for method in ("bulk", "mean", "sd", "tail"):
         options = {"prob": (0.05, 0.95)} if method == "tail" else {}
         assert jaxmc.ess(draws, method) == pytest.approx(
             arviz.ess(draws, method=method, **options), rel=1e-5
@@ -46,8 +43,7 @@ def test_ess_rhat_and_mcse_agree_with_arviz(ties, seed, chains, length, weight, 
         draws = np.take_along_axis(draws, latest, 1)
     if ties == "rounded":
         draws = np.round(4 * draws / draws.std())
-    # ArviZ 0.23 and 1.x round a quantile that falls on a tie differently. jaxmc follows 0.23.
-    assert_matches_arviz(draws, tail=ties == "none" or OLD_ARVIZ)
+    assert_matches_arviz(draws)
 
 
 @pytest.mark.parametrize("length", [4, 5, 6, 7])

@@ -140,8 +140,7 @@ def test_duplicate_chains_are_noticed_but_short_discrete_ones_may_agree():
     assert jaxmc.ess(np.random.default_rng(0).integers(2, size=(2000, 10)) / 2) > 10_000
 
 
-def test_large_factorisations_run_one_chain_at_a_time():
-    """In a batch, two threads of them can deadlock jaxlib."""
+def test_batches_of_large_factorisations_on_two_threads_do_not_deadlock():
     gaps = np.subtract.outer(*[np.arange(50.0)] * 2)
 
     def log_density(x):

@@ -42,7 +42,7 @@ def assert_arviz_works(result, data):
     table = arviz.summary(converted, var_names=["level"], round_to=5)
     assert abs(table.loc[f"level[{TOWNS[1]}]", "mean"] - result.draws["level"][..., 1].mean()) < 1e-4
     # Six levels, two free weights and the noise, less what the prior pins down.
-    assert 6 < arviz.loo(converted)["p_loo" if arviz.__version__.startswith("0.") else "p"] < 9
+    assert 6 < arviz.loo(converted)["p"] < 9
     plt.switch_backend("agg")
     plt.close("all")
     arviz.plot_trace(converted.isel(chain=slice(2)), var_names=["spread", "weights"])

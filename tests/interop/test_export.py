@@ -36,7 +36,7 @@ def test_loo_of_a_posterior_is_the_exact_one(result):
     # Without one observation, the mean has precision 20 about the sum of the others over 20.
     exact = stats.norm((DATA.sum() - DATA) / 20, np.sqrt(1 + 1 / 20)).logpdf(DATA).sum()
     loo = arviz.loo(result.to_arviz())
-    assert loo["elpd_loo" if arviz.__version__.startswith("0.") else "elpd"] == pytest.approx(exact, abs=0.1)
+    assert loo["elpd"] == pytest.approx(exact, abs=0.1)
 
 
 def test_the_statistics_have_their_standard_names(result):
