@@ -1,13 +1,13 @@
 """Users' arguments: what they hold, and checks that return them in the one form that jaxmc works with."""
 
 import numbers
-from contextlib import AbstractContextManager
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxmc.core.constants import converted
 from jaxmc.core.module import PyTree, Scalar
 
 
@@ -21,10 +21,15 @@ def tree_size(tree: PyTree) -> int:
     return sum(int(np.size(leaf)) for leaf in jax.tree.leaves(tree))
 
 
-def precision_of(tree: PyTree) -> AbstractContextManager[None]:
-    """A context in which JAX narrows none of these arrays to 32 bits."""
-    is_wide = any(leaf.dtype.itemsize == 8 for leaf in jax.tree.leaves(tree))
-    return jax.enable_x64(jax.enable_x64.value or is_wide)
+def unmasked(name: str, value: Any) -> np.ndarray:
+    """`numpy.asarray`, which would drop a mask."""
+    parts = value if isinstance(value, list) else [value]
+    if masked := sum(np.ma.count_masked(part) for part in parts if np.ma.isMaskedArray(part)):
+        raise ValueError(
+            f"{name} has {masked:,} masked entries, which would be read as numbers. "
+            "Leave them out, or fill them in."
+        )
+    return np.asarray(value)
 
 
 def count(name: str, value: Any, least: int = 1) -> int:
@@ -43,7 +48,7 @@ def real_array(name: str, value: Any, ndim: int, positive: bool = False) -> Any:
         raise ValueError(f"{name} must be {kind}, but has shape {np.shape(value)}.")
     if is_traced(value):
         return value
-    array = np.asarray(value, float)
+    array = np.array(unmasked(name, value), float)
     if not np.isfinite(array).all() or (positive and (array <= 0).any()):
         raise ValueError(f"{name} must be finite{' and positive' if positive else ''}, but is {value}.")
     return array
@@ -86,17 +91,15 @@ def arrays(name: str, tree: PyTree, floating: PyTree) -> PyTree:
     """A pytree of real arrays in JAX's current precision, with floats in the leaves flagged `floating`."""
 
     def convert(path: Any, leaf: Any, floating: bool) -> Any:
-        array = leaf if isinstance(leaf, jax.Array) else np.asarray(leaf)
+        where = name + jax.tree_util.keystr(path)
+        array = leaf if isinstance(leaf, jax.Array) else unmasked(where, leaf).copy()
         is_float = jnp.issubdtype(array.dtype, jnp.floating)
         if not (array.dtype.itemsize >= 4 if is_float else array.dtype.kind in "biu"):
-            where = name + jax.tree_util.keystr(path)
             raise TypeError(
                 f"{where} must hold real numbers (float32, float64 or integers), but has dtype {array.dtype}."
             )
         dtype = jax.dtypes.canonicalize_dtype(float if floating and not is_float else array.dtype)
-        if dtype == array.dtype and not getattr(array, "weak_type", False):
-            return array
-        return array.astype(dtype)
+        return array.astype(dtype) if getattr(array, "weak_type", False) else converted(where, array, dtype)
 
     tree = jax.tree.map_with_path(convert, tree, floating)
     if not tree_size(tree):
@@ -113,7 +116,7 @@ def host_draws(draws: PyTree) -> PyTree:
         return isinstance(node, list) and all(np.ndim(leaf) < 2 for leaf in jax.tree.leaves(node))
 
     def convert(path: Any, leaf: Any) -> np.ndarray:
-        array, name = np.asarray(leaf), f"draws{jax.tree_util.keystr(path)}"
+        array = unmasked(name := f"draws{jax.tree_util.keystr(path)}", leaf)
         if array.ndim < 2:
             raise ValueError(
                 f"{name} must be shaped (chain, draw, ...), but has shape {array.shape}. "

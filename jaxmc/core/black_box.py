@@ -2,7 +2,9 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import jax
@@ -10,7 +12,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmc.core import arguments
+from jaxmc.core.callbacks import as_bytes, from_bytes
 from jaxmc.core.module import PyTree
+
+_raised: deque[BaseException] = deque(maxlen=64)
+"""The latest exceptions from black boxes, on any thread."""
 
 
 def black_box(function: Callable[..., Any], *, vectorized: bool = False) -> Callable[..., jax.Array]:
@@ -28,21 +34,41 @@ def black_box(function: Callable[..., Any], *, vectorized: bool = False) -> Call
     def callback(structure: Any, dtypes: tuple[np.dtype, ...]) -> Callable[..., np.ndarray]:
         def on_host(marker: Any, *words: Any) -> np.ndarray:
             position, args = structure.unflatten(list(map(_decoded, words, dtypes[1:])))
-            values = _mapped(function, vectorized, position, args, marker.ndim)
+            try:
+                values = _mapped(function, vectorized, position, args, marker.ndim)
+            except BaseException as error:
+                _raised.append(error)
+                raise RuntimeError(f"{_label(error)} {error!r}") from error
             return np.ascontiguousarray(values[..., None], dtypes[0]).view(np.uint32)
 
         return on_host
 
     def log_density(position: PyTree, *args: Any) -> jax.Array:
-        # Numbers cross as bytes: a callback's thread would round float64 unless 64-bit mode is global.
         leaves, structure = jax.tree.flatten(jax.tree.map(jnp.asarray, (position, args)))
         dtype = jnp.result_type(jnp.float32, *jax.tree.leaves(position))
         on_host = callback(structure, (dtype, *(leaf.dtype for leaf in leaves)))
         shape = jax.ShapeDtypeStruct((dtype.itemsize // 4,), jnp.uint32)
-        words = [_no_derivative(leaf)[..., None].view(jnp.uint8) for leaf in leaves]
-        return jax.pure_callback(on_host, shape, 0, *words, vmap_method="expand_dims").view(dtype)[0]
+        words = [as_bytes(_no_derivative(leaf)) for leaf in leaves]
+        with own_exceptions():
+            return jax.pure_callback(on_host, shape, 0, *words, vmap_method="expand_dims").view(dtype)[0]
 
     return log_density
+
+
+@contextmanager
+def own_exceptions() -> Iterator[None]:
+    """Raise an exception from a black box as itself. JAX passes on only its text."""
+    try:
+        yield
+    except (jax.errors.JaxRuntimeError, ValueError) as wrapped:
+        for error in list(_raised):
+            if _label(error) in str(wrapped):
+                raise error from error.__cause__
+        raise
+
+
+def _label(error: BaseException) -> str:
+    return f"The black box raised (at {id(error):#x}):"
 
 
 def _mapped(
@@ -71,7 +97,7 @@ def _mapped(
 
 
 def _decoded(words: Any, dtype: np.dtype) -> np.ndarray:
-    array = np.ascontiguousarray(words).view(dtype)[..., 0]
+    array = from_bytes(words, dtype)
     return array.astype(float) if dtype.kind == "f" else array
 
 

@@ -9,7 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmc.core.host import in_this_context, is_tracing, largest_divisor, num_cores, on_cpu, outermost_jit
+from jaxmc.core.host import in_this_context, is_tracing, largest_divisor, on_cpu, outermost_jit
+from jaxmc.core.limits import num_cores
 from jaxmc.core.module import PyTree
 
 SMALLEST, LARGEST = 64, 256

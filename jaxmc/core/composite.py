@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Self
 
-from jaxmc.core.kernel import Kernel
+from jaxmc.core.kernel import Kernel, take_step
 from jaxmc.core.module import PyTree
 from jaxmc.core.noise import Noise
 from jaxmc.core.state import Info, State, empty_info, typed
@@ -43,7 +43,7 @@ class Report(NamedTuple):
     @classmethod
     def of(cls, part: Kernel, state: State, noise: Noise) -> "Report":
         """Make a move."""
-        moved, info = part.move(state, noise)
+        moved, info = take_step(part, state, noise)
         return cls(moved, typed(info, moved), state.free, state.gradient)
 
 

@@ -7,12 +7,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxmc.core.kernel import Kernel
+from jaxmc.core.kernel import Kernel, draw_step, overrides_step, take_step
 from jaxmc.core.module import PyTree, Scalar
 from jaxmc.core.noise import Noise, step_key
 from jaxmc.core.scaled import ScaledKernel
 from jaxmc.core.searching import SearchingKernel
 from jaxmc.core.state import Info, State, averaged, empty_info, merged, select, typed
+from jaxmc.core.user_code import call
 
 
 def fill(
@@ -37,7 +38,7 @@ def fill(
             error in the acceptance rate.
     """
     first, num_draws, thin = counts
-    if isinstance(kernel, SearchingKernel):
+    if isinstance(kernel, SearchingKernel) and not overrides_step(kernel):
         return _fill_unevenly(kernel, states, words, counts, store, write, offsets, gain)
 
     def draw(row: jax.Array, carry: Any) -> Any:
@@ -59,7 +60,7 @@ def advance(
     """Take `num_steps` steps, numbered from `first`, with all chains in lockstep, and merge their infos."""
 
     def move(shared: PyTree, state: State, own: PyTree, offset: Any) -> tuple[State, Info]:
-        state, info = _scaled(kernel, offset).move(state, Noise(own, shared))
+        state, info = take_step(_scaled(kernel, offset), state, Noise(own, shared))
         return state, typed(info, state)
 
     def step(index: Scalar, carry: tuple[State, Info]) -> tuple[State, Info]:
@@ -67,7 +68,7 @@ def advance(
         if kernel.ensemble:
             states, info = kernel.step(states, key)
         else:
-            own, shared = kernel.draw(key, states)
+            own, shared = draw_step(kernel, key, states)
             states, info = jax.vmap(partial(move, shared))(states, own, offsets)
         return states, merged(total, info)
 
@@ -96,7 +97,7 @@ def room(values: PyTree, num_rows: int, axis: int = 0) -> PyTree:
 
 def recorded(record: Callable[[PyTree], PyTree] | None, states: State) -> PyTree:
     """What is kept of each chain's position."""
-    return states.position if record is None else jax.vmap(record)(states.position)
+    return states.position if record is None else jax.vmap(partial(call, record))(states.position)
 
 
 def _fill_unevenly(

@@ -1,13 +1,11 @@
 """Work on the host's cores."""
 
 import functools
-import os
 import sys
 from collections.abc import Callable
 from typing import Any
 
 import jax
-import psutil
 import threadpoolctl
 from jax.extend.core import get_opaque_trace_state
 
@@ -20,12 +18,6 @@ def outermost_jit(function: Callable[..., Any], num_static: int) -> Callable[...
     return jax.jit(
         function, static_argnums=range(num_static), compiler_options={"xla_cpu_prefer_vector_width": 512}
     )
-
-
-def num_cores() -> int:
-    """The cores that this process may use."""
-    process = psutil.Process()
-    return len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else os.cpu_count() or 1
 
 
 def on_cpu() -> bool:

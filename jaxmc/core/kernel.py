@@ -88,3 +88,18 @@ class Kernel(Target):
     def aimed(self, target: Target, adapt: Callable[[Any], Any] | None = None) -> Self:
         """This move, for another target. `adapt` converts a user's function for a change in log density."""
         return self.replace(log_density=target.log_density, args=target.args, constraints=target.constraints)
+
+
+def overrides_step(kernel: Kernel) -> bool:
+    """Whether it has a `step` of its own on top of a `move`, so that `move` alone is not the kernel."""
+    return type(kernel).step is not Kernel.step and type(kernel).move is not Kernel.move
+
+
+def draw_step(kernel: Kernel, key: jax.Array, state: State) -> Noise:
+    """The noise for `take_step`."""
+    return (Kernel if overrides_step(kernel) else type(kernel)).draw(kernel, key, state)
+
+
+def take_step(kernel: Kernel, state: State, noise: Noise) -> tuple[State, Info]:
+    """The kernel's `step`, by way of `move` where the two are the same."""
+    return kernel.step(state, noise.own) if overrides_step(kernel) else kernel.move(state, noise)

@@ -5,12 +5,12 @@ import shutil
 from pathlib import Path
 
 import jax
-import psutil
 
+from jaxmc.core.limits import memory_bytes
 from jaxmc.core.module import PyTree
 
 SHARE = 0.4
-"""The share of the machine's memory that draws may fill. They may be copied once, so it is under a half."""
+"""The share of this process's memory that draws may fill. They may be copied once, so it is under a half."""
 
 INFO_BYTES = 32
 """What the statistics of one draw take, at most."""
@@ -18,7 +18,7 @@ INFO_BYTES = 32
 
 def most_draws(draw: PyTree, num_chains: int, spill: Path | None = None) -> int:
     """How many draws of each chain fit in memory, or on the disk of `spill`, given the shapes of one draw."""
-    room = _total() if spill is None else shutil.disk_usage(spill).free
+    room = memory_bytes() if spill is None else shutil.disk_usage(spill).free
     return int(SHARE * room) // (num_chains * _size(draw))
 
 
@@ -34,7 +34,7 @@ def check_draws_fit(draw: PyTree, num_chains: int, num_draws: int, spill: Path |
 
 def check_fits(what: str, num_bytes: int, remedy: str) -> None:
     """Refuse work that would hold `num_bytes` at its peak, copies included."""
-    if num_bytes > (room := 2 * SHARE * _total()):
+    if num_bytes > (room := 2 * SHARE * memory_bytes()):
         raise MemoryError(
             f"{what} would take {num_bytes / 1e9:,.1f} GB, and there is room for {room / 1e9:,.1f}. {remedy}"
         )
@@ -43,10 +43,6 @@ def check_fits(what: str, num_bytes: int, remedy: str) -> None:
 def tree_bytes(tree: PyTree) -> int:
     """The memory that a pytree of arrays takes, or would take, given their shapes."""
     return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
-
-
-def _total() -> int:
-    return psutil.virtual_memory().total
 
 
 def _size(draw: PyTree) -> int:

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 
 from jaxmc.core import arguments
 from jaxmc.core.module import Module, PyTree, Scalar
+from jaxmc.core.user_code import call
 
 
 class Posterior(Module):
@@ -34,8 +35,8 @@ class Posterior(Module):
 
     def terms(self, position: PyTree, *args: Any) -> tuple[jax.Array, jax.Array]:
         """The log prior and the log likelihood, with -inf for a likelihood that is not finite."""
-        fit = jnp.sum(self.log_likelihood(position, *args))
-        return jnp.sum(self.log_prior(position)), jnp.where(jnp.isfinite(fit), fit, -jnp.inf)
+        fit = jnp.sum(call(self.log_likelihood, position, *args))
+        return jnp.sum(call(self.log_prior, position)), jnp.where(jnp.isfinite(fit), fit, -jnp.inf)
 
     def __call__(self, position: PyTree, *args: Any) -> jax.Array:
         fit = jnp.sum(self.log_likelihood(position, *args))

@@ -1,6 +1,7 @@
 """A user's function as an argument of compiled code, which is compiled again only if the function changed."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -8,7 +9,9 @@ import jax.numpy as jnp
 
 from jaxmc.core.dependence import all_equations, held_numbers
 from jaxmc.core.host import is_tracing
+from jaxmc.core.indexing import has_indices
 from jaxmc.core.module import PyTree
+from jaxmc.core.user_code import call
 
 
 def traced(function: Callable[..., PyTree], *shapes: PyTree) -> tuple[Callable[..., PyTree], PyTree]:
@@ -16,9 +19,14 @@ def traced(function: Callable[..., PyTree], *shapes: PyTree) -> tuple[Callable[.
 
     It is traced afresh, so it never uses the old value of a global variable.
     """
-    closed, results = jax.make_jaxpr(lambda *given: function(*given), return_shape=True)(*shapes)
+    closed, results = jax.make_jaxpr(partial(call, function), return_shape=True)(*shapes)
     operations = _Operations(closed.jaxpr, jax.tree.structure(results))
     return jax.tree_util.Partial(operations, list(map(jnp.asarray, closed.consts))), results
+
+
+def indexes(program: Any) -> bool:
+    """Whether a function from `traced` takes indices that are only known at run time."""
+    return has_indices(program.func.jaxpr)
 
 
 def compiled(function: Callable[..., PyTree]) -> Callable[..., PyTree]:

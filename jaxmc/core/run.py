@@ -8,22 +8,27 @@ import jax
 import numpy as np
 
 from jaxmc.core import arguments
+from jaxmc.core.black_box import own_exceptions
 from jaxmc.core.blocks import count_blocks, in_blocks
 from jaxmc.core.dependence import chooses
 from jaxmc.core.driver import fill, put_rows, recorded, room
+from jaxmc.core.host import is_tracing
 from jaxmc.core.kernel import Kernel
 from jaxmc.core.memory import check_draws_fit
 from jaxmc.core.module import PyTree
 from jaxmc.core.noise import scramble
+from jaxmc.core.precision import snapshot
 from jaxmc.core.refusal import undifferentiable
+from jaxmc.core.resuming import resumed
 from jaxmc.core.state import Info, State, empty_info
 from jaxmc.core.tracing import Trial, trial
 
 _NO_DERIVATIVE = (
     "Differentiating through run ignores how accept decisions depend on the parameters, so it does not give "
-    "the derivative of an expectation. For the target's, run jax.lax.stop_gradient(kernel) and pass the "
-    "draws to jaxmc.expectation. For that after a number of steps, use jaxmc.expectation_after. Pass "
-    "pathwise=True to hold the decisions fixed."
+    "the derivative of an expectation. For the target's, pass the draws to jaxmc.expectation, and give run "
+    "only parameters that have been through jax.lax.stop_gradient: those in args, in the starts, and in "
+    "anything that log_density closes over. For that after a number of steps, use jaxmc.expectation_after. "
+    "Pass pathwise=True to hold the decisions fixed."
 )
 
 
@@ -67,6 +72,7 @@ def run(
     Args:
         kernel: The move.
         positions: The starts, with a leading chain axis on every leaf, or the `state` of an earlier run.
+            A float64 state goes on in float64, and outside 64-bit mode the trace then holds NumPy arrays.
         key: One random key.
         num_steps: Steps after the burn-in. `num_steps // thin` draws are kept, ending with the last step.
         burn_in: Steps to take first and not keep. A kernel that adapts as it goes stops after them.
@@ -78,14 +84,32 @@ def run(
     words, thin = arguments.key_words(key), arguments.count("thin", thin)
     num_draws, spare = divmod(arguments.count("num_steps", num_steps, least=thin), thin)
     burn_in = arguments.count("burn_in", burn_in, least=0) + spare
-    given, (kernel, states, tried) = kernel, start(kernel, positions, record)
-    check_draws_fit(tried.draw, num_chains := len(states.log_density), num_draws)
-    plan = _Plan(burn_in, num_draws, thin, record, tried.version)
-    apart = tried.fixed_cost and not kernel.ensemble  # A call to Python may not be safe on two threads.
-    trace = in_blocks(_scan, plan, (kernel, words), states, count_blocks(num_chains) if apart else 1)
+    wider = _is_float64(positions) and not jax.enable_x64.value and not is_tracing()
+    with jax.enable_x64(wider or jax.enable_x64.value), own_exceptions():
+        given, (kernel, states, tried) = (
+            kernel,
+            start(snapshot(kernel) if wider else kernel, positions, record),
+        )
+        check_draws_fit(tried.draw, num_chains := len(states.log_density), num_draws)
+        plan = _Plan(burn_in, num_draws, thin, record, tried.version)
+        apart = tried.fixed_cost and not kernel.ensemble  # A call to Python may not be safe on two threads.
+        trace = in_blocks(_scan, plan, (kernel, words), states, count_blocks(num_chains) if apart else 1)
+        if not tried.fixed_cost:
+            jax.block_until_ready(trace)  # So that an exception in a black box is raised here.
+    if wider:
+        return jax.device_get(trace)
     if not pathwise and arguments.is_traced((trace, given)) and makes_decisions(kernel, states):
         return undifferentiable(_NO_DERIVATIVE, (trace, jax.tree.leaves(given)))[0]
     return trace
+
+
+def in_working_precision(kernel: Kernel, positions: PyTree) -> tuple[Kernel, PyTree]:
+    """Copies of the arguments of `run`, for a call that has chosen its own precision."""
+
+    def widen(leaf: Any) -> Any:
+        return snapshot(leaf, integers=False) if getattr(leaf, "dtype", None) == np.float32 else leaf
+
+    return snapshot(kernel), jax.tree.map(widen, positions)
 
 
 def makes_decisions(kernel: Kernel, states: State) -> bool:
@@ -100,27 +124,35 @@ def start(kernel: Kernel, positions: PyTree, record: Any) -> tuple[Kernel, State
     """Check a kernel and its starts. Return the kernel to step, the states, and what `trial` found."""
     if not isinstance(kernel, Kernel):
         raise TypeError(f"kernel must be a kernel, such as jaxmc.HMC(log_density, 0.1), but is {kernel!r}.")
-    memory = None
+    old, as_is = None, partial(snapshot, floats=False, integers=False)
     if isinstance(positions, State):
-        # Its cached values may come from a kernel with other data, so they are computed again.
-        positions, memory = positions.position, positions.memory
+        old, positions = as_is(positions._replace(position=None), "state"), positions.position
     kernel, positions = kernel.prepare(positions)
-    positions = kernel.as_arrays("positions", positions)
+    kernel, positions = as_is(kernel), kernel.as_arrays("positions", positions)
     chain = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), with_chain_axis(positions))
 
     tried = trial(kernel, chain, record)
-    states = _start(kernel, positions, tried.version)
+    states = _start(kernel, positions, old, tried.version)
     if not arguments.is_traced((kernel, positions, states)):
         kernel.check(positions)
+        tried.check_indices(kernel, states.free, record)
+    elif tried.indexes and kernel.continuous:
+        # The starts are not known yet, but the data are, and any real numbers show what these index.
+        rng = np.random.default_rng(0)
+        free = jax.tree.map(lambda x: rng.uniform(-1, 1, (4, *x.shape[1:])).astype(x.dtype), states.free)
+        with jax.core.eval_context():
+            tried.check_indices(kernel, free, record)
     _check_starts(states)
-    if memory is not None and _layout(memory) == _layout(states.memory):
-        states = states._replace(memory=memory)
     return kernel, states, tried
 
 
-@partial(jax.jit, static_argnums=2)
-def _start(kernel: Kernel, starts: PyTree, version: bytes) -> State:
-    return jax.vmap(kernel.init)(starts)
+@partial(jax.jit, static_argnums=3)
+def _start(kernel: Kernel, starts: PyTree, old: State | None, version: bytes) -> State:
+    return jax.vmap(kernel.init)(starts) if old is None else resumed(kernel, old, starts)
+
+
+def _is_float64(positions: PyTree) -> bool:
+    return isinstance(positions, State) and getattr(positions.log_density, "dtype", None) == np.float64
 
 
 def _scan(plan: _Plan, common: tuple[Kernel, jax.Array], states: State, block: jax.Array) -> Trace:
@@ -135,10 +167,6 @@ def _scan(plan: _Plan, common: tuple[Kernel, jax.Array], states: State, block: j
     kept = room((recorded(record, states), empty_info(states)), num_draws, axis=1)
     states, (draws, info), _ = fill(kernel, states, words, (burn_in, num_draws, thin), kept, write)
     return Trace(draws, states, info)
-
-
-def _layout(tree: PyTree) -> Any:
-    return jax.tree.structure(tree), [(leaf.shape, leaf.dtype) for leaf in jax.tree.leaves(tree)]
 
 
 def with_chain_axis(positions: PyTree) -> PyTree:

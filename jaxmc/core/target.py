@@ -12,6 +12,7 @@ from jaxmc.core import arguments
 from jaxmc.core.constraints import Constraint
 from jaxmc.core.module import Module, PyTree
 from jaxmc.core.state import State
+from jaxmc.core.user_code import call
 
 
 class NotDifferentiableError(TypeError):
@@ -89,9 +90,7 @@ class Target(Module):
     def free_log_density(self, free: PyTree) -> jax.Array:
         """The log density of the free coordinates."""
         position, log_jacobian = self.constrain(free)
-        # Over many chains, a GPU would otherwise multiply float32 matrices to ten bits, and bias the target.
-        with jax.default_matmul_precision(jax.default_matmul_precision.value or "highest"):
-            value = self.log_density(position, *self.args)
+        value = call(self.log_density, position, *self.args)
         if not isinstance(value, jax.Array | float | int) and not hasattr(value, "dtype"):
             raise TypeError(f"log_density must return one number, but returned a {type(value).__name__}.")
         if jnp.shape(value) != ():

@@ -10,8 +10,11 @@ import numpy as np
 
 from jaxmc.core.arguments import is_traced, raw
 from jaxmc.core.dependence import has_fixed_cost, held_numbers, largest_array
+from jaxmc.core.indexing import check_indices, has_indices
 from jaxmc.core.kernel import Kernel
-from jaxmc.core.module import PyTree
+from jaxmc.core.module import Held, Module, PyTree, static
+from jaxmc.core.target import Target
+from jaxmc.core.user_code import call
 
 _ADDRESS = "0x[0-9a-f]+"
 
@@ -33,6 +36,7 @@ class Trial(NamedTuple):
         draw: The shapes of what is kept of one position.
         largest_array: The size of the largest array that they compute from one position.
         fixed_cost: Whether they take the same time at any position, however absurd.
+        indexes: Whether they have indices that can be checked before a run.
         identity: Like `version`, but the same in every process.
     """
 
@@ -40,15 +44,31 @@ class Trial(NamedTuple):
     draw: PyTree
     largest_array: int
     fixed_cost: bool
+    indexes: bool
     identity: str
+
+    def check_indices(self, kernel: Kernel, free: PyTree, record: Callable[[PyTree], PyTree] | None) -> None:
+        """Raise if an index is out of range at any of some points, which lie along a leading axis."""
+        if self.indexes:
+            target = Target(kernel.log_density, args=kernel.args, constraints=kernel.constraints)
+            check_indices(_Outputs(target, record), free, self.version)
+
+
+class _Outputs(Module):
+    target: Target
+    record: Callable[[PyTree], PyTree] | None = static()
+
+    def __call__(self, free: PyTree) -> PyTree:
+        kept = self.record and call(self.record, self.target.constrain(free)[0])
+        return self.target.free_log_density(free), kept
 
 
 def trial(kernel: Kernel, position: PyTree, record: Callable[[PyTree], PyTree] | None) -> Trial:
     """Trace the user's functions afresh at one position."""
-    for path, leaf in jax.tree.leaves_with_path(kernel.args):
+    for path, leaf in jax.tree.leaves_with_path(Held(kernel.args)):
         if not isinstance(leaf, jax.Array | np.ndarray | np.generic | int | float | complex):
             raise TypeError(
-                f"args{jax.tree_util.keystr(path)} must be an array or a number, but is of type "
+                f"args{jax.tree_util.keystr(path[1:])} must be an array or a number, but is of type "
                 f"{type(leaf).__name__}. Convert it with numpy.asarray, or let log_density close over it."
             )
     culprit = "log_density"
@@ -60,7 +80,7 @@ def trial(kernel: Kernel, position: PyTree, record: Callable[[PyTree], PyTree] |
             culprit = "The kernel's move"
             kernel.step(kernel.init(position), jax.random.wrap_key_data(key, impl="threefry2x32"))
         culprit = "record"
-        return position if record is None else record(position)
+        return position if record is None else call(record, position)
 
     try:
         traced, draw = jax.make_jaxpr(everything, return_shape=True)(kernel, position, np.zeros(2, np.uint32))
@@ -82,4 +102,5 @@ def trial(kernel: Kernel, position: PyTree, record: Callable[[PyTree], PyTree] |
     digest.update(b"".join(held_numbers(traced.jaxpr)))
     version = digest.digest() + "".join(re.findall(_ADDRESS, text)).encode()
     largest = largest_array(traced.jaxpr, len(jax.tree.leaves(kernel)))
-    return Trial(version, draw, largest, has_fixed_cost(traced.jaxpr), digest.hexdigest())
+    indexes = has_indices(traced.jaxpr) and not is_traced((kernel, traced.consts))
+    return Trial(version, draw, largest, has_fixed_cost(traced.jaxpr), indexes, digest.hexdigest())

@@ -10,7 +10,8 @@ from typing import Literal
 import numpy as np
 import scipy
 
-from jaxmc.core.host import num_cores, serial_blas
+from jaxmc.core.host import serial_blas
+from jaxmc.core.limits import num_cores
 from jaxmc.diagnostics.correlation import effective_size
 
 BLOCK_SIZE = 100_000

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 import jax
 import numpy as np
+from jax.typing import DTypeLike
 
 from jaxmc.core import arguments
 from jaxmc.core.estimate import Estimate
@@ -23,16 +24,19 @@ def monte_carlo(
     *,
     key: jax.Array,
     num_draws: int = 100_000,
+    dtype: DTypeLike = np.float64,
 ) -> Estimate:
     """The mean of `f(draw(key))` over independent draws, with its central-limit standard error.
 
     `f` may return any pytree. Memory does not grow with `num_draws`. A tail too heavy for that theorem gives
-    a `SamplingWarning`.
+    a `SamplingWarning`. `dtype` is as for `sample`.
     """
     arguments.function("f", f)
     arguments.function("draw", draw)
-    count, first, second = 0, 0.0, 0.0
-    for batch in batches(lambda key: f(draw(key)), key, arguments.count("num_draws", num_draws, least=2)):
+    count, first, second = 0, np.zeros(()), np.zeros(())
+    for batch in batches(
+        lambda key: f(draw(key)), key, arguments.count("num_draws", num_draws, least=2), dtype
+    ):
         leaves, structure = jax.tree.flatten(batch)
         values = np.concatenate([leaf.reshape(len(leaf), -1) for leaf in leaves], 1, dtype=float)
         if not np.isfinite(values).all():

@@ -6,28 +6,44 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.tree_util import Partial
+from jax.typing import DTypeLike
 
 from jaxmc.core import arguments
+from jaxmc.core.indexing import MOST_ROWS, check_indices
 from jaxmc.core.memory import check_draws_fit
 from jaxmc.core.module import PyTree
 from jaxmc.core.noise import chain_keys, scramble, step_key
-from jaxmc.core.program import traced
+from jaxmc.core.precision import snapshot, working_in
+from jaxmc.core.program import indexes, traced
 from jaxmc.core.target import Target
+from jaxmc.core.user_code import call
 
 BATCH_NUMBERS = 2**18
 """About how many numbers a batch returns."""
 
 
-def batches(draw: Callable[..., PyTree], key: jax.Array, total: int, kept: int = 0) -> Iterator[PyTree]:
+def batches(
+    draw: Callable[..., PyTree], key: jax.Array, total: int, dtype: DTypeLike, kept: int = 0
+) -> Iterator[PyTree]:
     """`draw(key)` for `total` keys, in pieces with a leading axis. There must be room for `kept` of them."""
     words = arguments.generator(key).integers(2**32, size=2, dtype=np.uint32)
-    draw, shapes = traced(draw, jax.random.key(0, impl="threefry2x32"))
+    with working_in(dtype):
+        draw, shapes = traced(draw, jax.random.key(0, impl="threefry2x32"))
+        if indexes(draw):
+            keys = np.random.default_rng(words).integers(2**32, size=(MOST_ROWS, 2), dtype=np.uint32)
+            check_indices(Partial(_from_words, draw), keys, None)
     check_draws_fit(shapes, 1, kept)
     numbers = sum(leaf.size for leaf in jax.tree.leaves(shapes))
     size = min(max(BATCH_NUMBERS // max(numbers, 1), 1), total)
     for index, done in enumerate(range(0, total, size)):
-        batch = _batch(draw, words, index, size)
-        yield jax.tree.map(lambda leaf, left=total - done: np.asarray(leaf)[:left], batch)
+        with working_in(dtype):
+            batch = jax.device_get(_batch(draw, words, index, size))
+        yield jax.tree.map(lambda leaf, left=total - done: leaf[:left], batch)
+
+
+def _from_words(draw: Callable[..., PyTree], words: jax.Array) -> PyTree:
+    return draw(jax.random.wrap_key_data(words, impl="threefry2x32"))
 
 
 @partial(jax.jit, static_argnums=3)
@@ -42,8 +58,9 @@ def weighed(log_density: Any, args: Any, proposal: Any, log_proposal: Any) -> Ca
     target = Target(log_density, args=args)
 
     def draw(key: jax.Array) -> Any:
-        position = proposal(key)
-        return position, target.free_log_density(position), jax.numpy.sum(log_proposal(position))
+        position = call(proposal, key)
+        height = snapshot(target).free_log_density(position)
+        return position, height, jax.numpy.sum(call(log_proposal, position))
 
     return draw
 

@@ -2,14 +2,18 @@
 
 import warnings
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax.typing import DTypeLike
 
 from jaxmc.core import arguments
 from jaxmc.core.estimate import Estimate
 from jaxmc.core.module import PyTree
+from jaxmc.core.precision import precision_of
+from jaxmc.core.user_code import call
 from jaxmc.diagnostics.estimators import SamplingWarning
 from jaxmc.direct.batches import batches, joined, log_ratios, weighed
 from jaxmc.direct.pareto import pareto_smooth
@@ -35,7 +39,9 @@ class Weighted(NamedTuple):
     def mean(self, f: Callable[[PyTree], PyTree] = lambda position: position) -> Estimate:
         """The target's mean of `f`, with its standard error."""
         weights = np.exp(self.log_weights)
-        values = jax.tree.map(lambda leaf: np.asarray(leaf, float)[weights > 0], jax.vmap(f)(self.draws))
+        with precision_of(self.draws):
+            values = jax.vmap(partial(call, f))(jax.tree.map(np.array, self.draws))
+        values = jax.tree.map(lambda leaf: np.asarray(leaf, float)[weights > 0], values)
         weights = weights[weights > 0]
         means = jax.tree.map(lambda leaf: np.tensordot(weights, leaf, 1)[()], values)
         return Estimate(
@@ -54,14 +60,15 @@ def importance_sample(
     key: jax.Array,
     args: tuple[Any, ...] = (),
     num_draws: int = 10_000,
+    dtype: DTypeLike = np.float64,
 ) -> Weighted:
     """Weigh draws of `proposal(key)`, whose log density is `log_proposal(position)`, by the target.
 
-    Weights too heavy-tailed to trust give a `SamplingWarning`.
+    Weights too heavy-tailed to trust give a `SamplingWarning`. `dtype` is as for `sample`.
     """
     draw = weighed(log_density, args, proposal, log_proposal)
     num_draws = arguments.count("num_draws", num_draws, least=2)
-    draws, *densities = joined(list(batches(draw, key, num_draws, kept=num_draws)))
+    draws, *densities = joined(list(batches(draw, key, num_draws, dtype, kept=num_draws)))
     logs = log_ratios(*densities)
     if logs.max() == -np.inf:
         raise ValueError(f"None of {num_draws:,} proposals is inside the support of log_density.")

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax.typing import DTypeLike
 
 from jaxmc.core import arguments
 from jaxmc.core.module import PyTree
@@ -32,17 +33,18 @@ def rejection_sample(
     args: tuple[Any, ...] = (),
     num_draws: int = 1000,
     max_proposals: int = 10_000_000,
+    dtype: DTypeLike = np.float64,
 ) -> Accepted:
     """Keep each `proposal(key)` with chance exp(log_density - log_proposal - log_bound).
 
     A proposal for which that exceeds 1 is an error. After `max_proposals`, the draws so far are returned with
-    a `SamplingWarning`.
+    a `SamplingWarning`. `dtype` is as for `sample`.
     """
     draw, rng = weighed(log_density, args, proposal, log_proposal), arguments.generator(key).spawn(1)[0]
     log_bound = arguments.real_array("log_bound", log_bound, 0)
     wanted, most = arguments.count("num_draws", num_draws), arguments.count("max_proposals", max_proposals)
     pieces, found, tried = [], 0, 0
-    for positions, target, proposed in batches(draw, key, most, kept=wanted):
+    for positions, target, proposed in batches(draw, key, most, dtype, kept=wanted):
         excess = log_ratios(target, proposed) - log_bound
         rounding = 8 * np.finfo(target.dtype).eps * (1 + abs(proposed) + abs(log_bound))
         if (excess > rounding).any():

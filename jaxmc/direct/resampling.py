@@ -2,17 +2,21 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Literal
 
 import jax
-import jax.numpy as jnp
 import numpy as np
+from jax.tree_util import Partial
 
 from jaxmc.core import arguments
+from jaxmc.core.host import is_tracing
+from jaxmc.core.indexing import check_indices
 from jaxmc.core.memory import check_draws_fit
 from jaxmc.core.module import PyTree
 from jaxmc.core.noise import chain_keys
-from jaxmc.core.program import traced
+from jaxmc.core.precision import snapshot
+from jaxmc.core.program import indexes, traced
 from jaxmc.diagnostics.estimators import ess
 
 PREDICTED_AT_ONCE = 256
@@ -32,9 +36,13 @@ def resample(
     "multinomial" draws are independent, as a bootstrap needs. "systematic" ones keep their order, and repeat
     each row within one of its expected number of times.
     """
-    draws, rng = jax.tree.map(np.asarray, draws), arguments.generator(key)
+    draws, rng = jax.tree.map(partial(arguments.unmasked, "draws"), draws), arguments.generator(key)
     (size,) = leading_shape("draws", draws, 1)
-    logs = np.zeros(size) if log_weights is None else np.asarray(log_weights, float)
+    logs = (
+        np.zeros(size)
+        if log_weights is None
+        else arguments.unmasked("log_weights", log_weights).astype(float)
+    )
     if logs.shape != (size,) or not np.isfinite(logs.max()):
         raise ValueError(f"log_weights must be {size} numbers with no NaN or +inf, and not all -inf.")
     if method not in ("multinomial", "systematic"):
@@ -58,7 +66,9 @@ def thin(draws: PyTree) -> PyTree:
     What is left is nearly independent. It saves memory and later work, and never improves an estimate.
     """
     chains, length = leading_shape("draws", draws, 2)
-    varying = [np.reshape(leaf, (chains, length, -1)) for leaf in map(np.asarray, jax.tree.leaves(draws))]
+    varying = [
+        np.reshape(leaf, (chains, length, -1)) for leaf in jax.tree.leaves(arguments.host_draws(draws))
+    ]
     varying = [leaf[..., (leaf != leaf[0, 0]).any((0, 1))] for leaf in varying]
     least = min(np.min(ess(leaf, method), initial=np.inf) for leaf in varying for method in ("bulk", "tail"))
     if np.isnan(least):
@@ -70,18 +80,38 @@ def thin(draws: PyTree) -> PyTree:
 def predict(
     simulate: Callable[..., PyTree], draws: PyTree, *, key: jax.Array, args: tuple[Any, ...] = ()
 ) -> PyTree:
-    """Posterior predictive draws: `simulate(key, position, *args)` at each of (chain, draw, ...)."""
+    """Posterior predictive draws: `simulate(key, position, *args)` at each of (chain, draw, ...).
+
+    It works in the precision of `draws`. Outside 64-bit mode, float64 results are NumPy arrays.
+    """
     arguments.function("simulate", simulate)
     arguments.key_words(key)
     shape = leading_shape("draws", draws, 2)
-    draws = jax.tree.map(jnp.asarray, draws)
+    if is_tracing():  # Functions that compute the same may have different rules for their derivatives.
+        draws = snapshot(draws, "draws", floats=False, integers=False)
+        return _predicted(_simulator(simulate, draws, args), draws, key, shape)
+    wider = not jax.enable_x64.value and any(leaf.dtype == np.float64 for leaf in jax.tree.leaves(draws))
+    with jax.enable_x64(wider or jax.enable_x64.value):
+        draws = snapshot(draws, "draws", floats=False, integers=False)
+        simulator = _simulator(simulate, draws, snapshot(args, "args") if wider else args)
+        if indexes(simulator):
+            check_indices(
+                Partial(simulator, jax.random.key(0, impl="threefry2x32")),
+                jax.tree.map(lambda x: x[:, -1], draws),
+                None,
+            )
+        results = _predicted_compiled(simulator, draws, key, shape)
+    return jax.device_get(results) if wider else results
+
+
+def _simulator(
+    simulate: Callable[..., PyTree], draws: PyTree, args: tuple[Any, ...]
+) -> Callable[..., PyTree]:
     position = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape[2:], leaf.dtype), draws)
     like_key = jax.random.key(0, impl="threefry2x32")
-    simulate_one, shapes = traced(lambda *given: simulate(*given, *args), like_key, position)
-    check_draws_fit(shapes, shape[0], shape[1])
-    # Functions that compute the same may have different rules for their derivatives.
-    apply = _predicted if arguments.is_traced((simulate_one, draws)) else _predicted_compiled
-    return apply(simulate_one, draws, key, shape)
+    simulator, shapes = traced(lambda *given: simulate(*given, *args), like_key, position)
+    check_draws_fit(shapes, *jax.tree.leaves(draws)[0].shape[:2])
+    return simulator
 
 
 def systematic(log_weights: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:

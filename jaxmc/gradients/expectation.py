@@ -13,9 +13,12 @@ import numpy as np
 
 from jaxmc.core import arguments
 from jaxmc.core.dependence import hoisted, largest_array
+from jaxmc.core.indexing import check_indices, has_indices
 from jaxmc.core.module import Array, PyTree
-from jaxmc.core.refusal import refuse_if
+from jaxmc.core.program import traced
+from jaxmc.core.refusal import refuse_if, undifferentiable
 from jaxmc.core.target import Target
+from jaxmc.core.user_code import call
 from jaxmc.direct.resampling import leading_shape
 from jaxmc.gradients.jumps import watch
 from jaxmc.gradients.replicates import along_rows, as_floats, spread
@@ -49,12 +52,22 @@ def expectation(
     arguments.function("f", f)
     weights, values = _weighed(f, Target(log_density, args=args, constraints=constraints), draws, check)
     weights /= weights.sum()
+    count = _num_independent(draws)
+    groups = weights.reshape(count, -1).sum(1)
 
     def average(values: Array) -> jax.Array:
         # About a fixed centre, so that a large mean costs the derivatives no digits.
         centre, shares = jax.lax.stop_gradient(values).mean(0), along_rows(weights, values)
         mean = centre + jnp.sum(shares * (values - centre[None]), 0)
-        return spread(mean, shares * (values - mean[None])) if replicates else mean
+        influences = shares * (values - mean[None])
+        if count == 1:
+            mean = undifferentiable("A derivative of an expectation needs at least two draws.", mean)
+        else:
+            # The jackknife. It leaves the value alone, and removes the bias of the covariance's centring.
+            residuals = influences.reshape(count, -1, *values.shape[1:]).sum(1)
+            excess = along_rows((count - 1) / count * groups / (1 - groups) - 1 / count, residuals)
+            mean += _only_slope(jnp.sum(excess * residuals, 0))
+        return spread(mean, influences) if replicates else mean
 
     return jax.tree.map(average, values)
 
@@ -74,7 +87,10 @@ def log_normaliser(
     """
     target = Target(log_density, args=args, constraints=constraints)
     weights, _ = _weighed(lambda *_: None, target, draws, check)
-    value = jnp.log(weights.mean())
+    value, count = jnp.log(weights.mean()), _num_independent(draws)
+    if count > 1:  # The jackknife, as in `expectation`. It first shows in the second derivative.
+        excess = (1 - count * weights.reshape(count, -1).sum(1) / weights.sum()) / (count - 1)
+        value += _only_slope((count - 1) / count * jnp.sum(excess - jnp.log1p(excess)))
     return spread(value, weights / weights.sum() - 1 / len(weights)) if replicates else value
 
 
@@ -83,6 +99,32 @@ def as_rows(draws: PyTree) -> PyTree:
     leading_shape("draws", draws, 2)
     draws = arguments.arrays("draws", draws, jax.tree.map(lambda _: False, draws))
     return jax.tree.map(lambda leaf: leaf.reshape(leaf.shape[0] * leaf.shape[1], *leaf.shape[2:]), draws)
+
+
+def _num_independent(draws: PyTree) -> int:
+    """The chains, or the draws of a single one."""
+    chains, length = leading_shape("draws", draws, 2)
+    return chains if chains > 1 else length
+
+
+def _only_slope(value: jax.Array) -> jax.Array:
+    return value - jax.lax.stop_gradient(value)
+
+
+def _check_draw_axis(target: Target, draws: PyTree) -> None:
+    """Refuse a table that may be one vector for each chain, which would be read as many scalar draws."""
+    chains, length = leading_shape("draws", draws, 2)
+    if not 1 < length < chains or any(np.ndim(leaf) > 2 for leaf in jax.tree.leaves(draws)):
+        return
+    try:
+        jax.eval_shape(target.free_log_density, jax.tree.map(lambda leaf: leaf[0], draws))
+    except (IndexError, TypeError, ValueError):
+        return
+    raise ValueError(
+        f"draws must be shaped (chain, draw, ...). Its shape, {(chains, length)}, may be {length} draws of a "
+        f"number or one of a vector, and log_density takes both. For vectors, pass draws[:, None]. For "
+        "numbers, pass draws[..., None]."
+    )
 
 
 def _in_blocks(function: Callable[[PyTree], PyTree], rows: PyTree, block: int) -> PyTree:
@@ -102,16 +144,27 @@ def _in_blocks(function: Callable[[PyTree], PyTree], rows: PyTree, block: int) -
     )
 
 
+def _check_indices(jaxpr: Any, inputs: list[Any], free: PyTree) -> None:
+    """Under `grad` the values are known, once their slopes are dropped. Under `jit` they are not."""
+    inputs, rows = jax.lax.stop_gradient((inputs, jax.tree.leaves(free)))
+    if not arguments.is_traced((inputs, rows)):
+        one = [row[0] for row in rows]
+        check_indices(traced(lambda row: jax.core.eval_jaxpr(jaxpr, (), *inputs, *row), one)[0], rows, None)
+
+
 def _weighed(f: Callable[..., PyTree], target: Target, draws: PyTree, check: bool) -> tuple[Array, PyTree]:
     """Each draw's weight, and its value of `f`. Free coordinates are held fixed, so bounds may move."""
 
     def evaluate(free: PyTree) -> tuple[jax.Array, PyTree]:
-        return target.free_log_density(free), as_floats(f(target.constrain(free)[0], *target.args))
+        return target.free_log_density(free), as_floats(call(f, target.constrain(free)[0], *target.args))
 
+    _check_draw_axis(target, draws)
     free = as_rows(draws)
     free = jax.lax.stop_gradient(free if target.constraints is None else jax.vmap(target.unconstrain)(free))
     one = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape[1:], leaf.dtype), free)
     jaxpr, inputs, _ = hoisted(evaluate, one)
+    if has_indices(jaxpr):
+        _check_indices(jaxpr, inputs, free)
     block = max(BLOCK_NUMBERS // largest_array(jaxpr, len(inputs)), LEAST_BLOCK)
     heights, values = _in_blocks(jax.vmap(evaluate), free, block)
     fixed = jax.lax.stop_gradient(heights)

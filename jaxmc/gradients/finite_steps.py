@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -17,6 +18,7 @@ from jaxmc.core.noise import scramble, step_key
 from jaxmc.core.refusal import refuse_if, undifferentiable
 from jaxmc.core.run import makes_decisions, start
 from jaxmc.core.state import State, select
+from jaxmc.core.user_code import call
 from jaxmc.finite.base import Chain
 from jaxmc.gradients.branching import Branching, Ledger, gap
 from jaxmc.gradients.replicates import as_floats, averaged
@@ -61,6 +63,7 @@ def expectation_after(
     arguments.function("f", f)
     words, num_steps = arguments.key_words(key), arguments.count("num_steps", num_steps)
     _check_kind(kernel)
+    f = partial(call, f)
     kernel, states, _ = start(couplable(kernel), starts, None)
     _check_smooth(kernel, states)
 

@@ -1,6 +1,7 @@
 """The Jacobian of many means in many settings, as one covariance."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -15,6 +16,7 @@ from jaxmc.core.module import PyTree
 from jaxmc.core.posterior import Posterior
 from jaxmc.core.program import compiled
 from jaxmc.core.target import Target
+from jaxmc.core.user_code import call
 from jaxmc.gradients.expectation import as_rows, log_normaliser
 from jaxmc.gradients.replicates import groups
 
@@ -30,7 +32,7 @@ def posterior_sensitivity(target: Target, draws: PyTree, to: Any, at: PyTree, of
         term, at = to, jax.tree.map(lambda leaf: np.asarray(leaf, float), at)
     else:
         term, at = _settings(target, to, jax.tree.map(lambda leaf: leaf[0, 0], draws))
-    return _covariance(draws if of is None else jax.vmap(jax.vmap(of))(draws), term, draws, at)
+    return _covariance(draws if of is None else jax.vmap(jax.vmap(partial(call, of)))(draws), term, draws, at)
 
 
 def _settings(target: Target, to: Any, position: PyTree) -> tuple[Callable[[PyTree, PyTree], Any], PyTree]:
@@ -43,8 +45,8 @@ def _settings(target: Target, to: Any, position: PyTree) -> tuple[Callable[[PyTr
 
         def terms(x: PyTree) -> Any:
             if to == "prior":
-                return density.log_prior(x)
-            return density.inverse_temperature * density.log_likelihood(x, *args)
+                return call(density.log_prior, x)
+            return density.inverse_temperature * call(density.log_likelihood, x, *args)
 
         return lambda x, weights: weights * terms(x), np.ones(jax.eval_shape(terms, position).shape)
     if to is not None and to not in range(len(args)):
@@ -82,7 +84,7 @@ def _covariance(
     check_fits("This Jacobian", 48 * table.shape[1] * len(flat), "Choose fewer quantities with of=.")
 
     def total(position: PyTree, flat: jax.Array) -> jax.Array:
-        return jnp.sum(term(position, unravel(flat)))
+        return jnp.sum(call(term, position, unravel(flat)))
 
     some = jax.tree.map(lambda leaf: leaf[None, :: max(len(leaf) // 256, 1)], rows)
     # Nearly the mean score, which keeps the sums below small. This call also refuses a support that moves.

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from contextlib import closing, suppress
+from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from importlib import import_module
@@ -14,9 +14,10 @@ from jaxmc.adapt.tuner import Tuner, can_diverge, with_tunable_metric
 from jaxmc.adapt.window import Window, concatenate
 from jaxmc.core.arguments import tree_size
 from jaxmc.core.memory import check_draws_fit
+from jaxmc.core.module import Held
 from jaxmc.core.state import State
 from jaxmc.core.tracing import trial
-from jaxmc.inference import escalation, precision, scouts
+from jaxmc.inference import escalation, scouts
 from jaxmc.inference.collect import Plan, collect
 from jaxmc.inference.ensemble import Ensemble
 from jaxmc.inference.layout import choose_layout
@@ -67,7 +68,7 @@ class Attempt:
                 f"log_density or record (under jax {jax.__version__})", self._trial.identity
             )
             resources.journal.align(resources.runner.agree)
-        kernel = request.kernel.replace(args=resources.runner.place(request.kernel.args))
+        kernel = request.kernel.replace(args=resources.runner.place(Held(request.kernel.args)).value)
         free, version = free_shapes(kernel, init), self._trial.version
         layout = choose_layout(
             tree_size(free),
@@ -92,7 +93,7 @@ class Attempt:
             compiling = ensemble.compile_ahead(kernel, start_shapes(kernel, init, layout, version))
             if resources.runner.num_groups:  # Programs that span devices must start in one order everywhere.
                 compiling.result()
-            starts = disperse(kernel, init, layout, version, rng)
+            starts = disperse(kernel, init, layout, self._trial, request.record, rng)
             kernel.check(starts.position)
             import_module("scipy.special")  # Tuning needs it, and here it loads while the chunk compiles.
             compiling.result()
@@ -107,15 +108,13 @@ class Attempt:
         progress.warming_up(request.num_warmup)
         warmup = Warmup(ensemble, self._tuner, request.num_warmup, rng, progress.advance, self._out_of_time)
         warmup.approach()
-        if precision.is_coarse(ensemble.states, self._tuner.spread) and self._widen():
-            return False
         settled = warmup.settle(request.target_ess or 0, self._is_outdone)
         kernel, spread = self._tuner.kernel, self._tuner.spread
         may_scout = request.automatic and request.num_warmup is None and self._trial.fixed_cost
         may_scout &= settled and not self._out_of_time() and ensemble.layout.size <= scouts.MOST_COORDINATES
         if may_scout and isinstance(kernel, HMC) and scouts.scout(ensemble, kernel, spread, at, rng):
             settled = warmup.settle(request.target_ess or 0, self._is_outdone)
-        return not (precision.is_coarse(ensemble.states, self._tuner.spread) and self._widen()) and settled
+        return settled
 
     def _out_of_time(self) -> bool:
         """Warm-up gets half of a time budget.
@@ -209,7 +208,7 @@ class Attempt:
     def _diagnose(self) -> None:
         """Look for remedies for the result's problems."""
         kinds = {problem.kind for problem in self.result.problems} if self.result else set()
-        if "time" in kinds or ("precision" in kinds and self._widen()):
+        if "time" in kinds:
             return
         if self.request.automatic and self._is_warm() and kinds & CURABLE:
             window = self._watch(EXAMINED)
@@ -219,14 +218,3 @@ class Attempt:
                 "slow" if kind == "rhat" and self.request.num_draws else kind for kind in kinds & CURABLE
             }
             self._examine(window, kinds | slow)
-
-    def _widen(self) -> bool:
-        """Ask for float64, if the start is narrower and the user's functions accept it."""
-        request = self.request
-        if (wide := precision.widened(request.init)) is not None:
-            with jax.enable_x64(True), suppress(TypeError):
-                trial(request.kernel, wide, request.record)
-                note = "float32 could not resolve the density, so float64 was used."
-                self.remedies, self.result = [request.noting(note, init=wide)], None
-                return True
-        return False

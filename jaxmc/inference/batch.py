@@ -39,7 +39,6 @@ class Batch(Runner):
         kind = (
             program,
             structure,
-            jax.enable_x64.value,
             tuple((np.shape(x), np.result_type(x)) for x in leaves),
         )
         future: Future[Any] = Future()
@@ -78,11 +77,10 @@ class Batch(Runner):
                     future.set_result(jax.tree.map(lambda leaf, row=row: leaf[row], results))
 
     def _run(self, kind: Any, rows: Any) -> PyTree:
-        program, structure, x64, _ = kind
+        program, structure, _ = kind
         padded = [*rows, *[rows[0]] * (self._width - len(rows))]
-        with jax.enable_x64(x64):
-            given = jax.tree.unflatten(structure, [np.stack(column) for column in zip(*padded, strict=True)])
-            return jax.device_get(_chunks(*given, program))
+        given = jax.tree.unflatten(structure, [np.stack(column) for column in zip(*padded, strict=True)])
+        return jax.device_get(_chunks(*given, program))
 
 
 @partial(jax.jit, static_argnums=3)

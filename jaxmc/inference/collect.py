@@ -81,9 +81,8 @@ def collect(
     done = store.log_density.shape[1]
     # Warm-up's guess is rough for slow targets, and a second round costs less than an overshoot.
     first = max(math.ceil(least_ess * min(plan.autocorrelation_time, 1.5) / num_chains), FIRST_DRAWS, done)
-    most = max(
-        min(plan.num_draws or LIMIT_GROWTH * first, most_draws(plan.draw, num_chains, resources.spill)), done
-    )
+    room = int(resources.runner.agree(most_draws(plan.draw, num_chains, resources.spill)))
+    most = max(min(plan.num_draws or LIMIT_GROWTH * first, room), done)
     wanted, late = most if plan.target_ess is None else min(first, most), False
 
     def so_far() -> Evidence:

@@ -11,6 +11,7 @@ from jaxmc.core.optional import require
 from jaxmc.core.posterior import Posterior
 from jaxmc.inference.coordinates import axis_names, check_labels, named_leaves, plain_labels
 from jaxmc.inference.pointwise import log_likelihood_at
+from jaxmc.inference.verdict import has_momentum
 from jaxmc.kernels.nuts import NUTS
 
 if TYPE_CHECKING:
@@ -59,7 +60,8 @@ def to_arviz(
         leading = () if group == "observed_data" else _SAMPLE_DIMS
         variables, indexes = {}, {}
         for name, values in groups[group].items():
-            names = [*leading, *axis_names(name, np.ndim(values) - len(leading), axes.get(name, ()))]
+            known = axes | notes.get("term_dims", {}) if group == "log_likelihood" else axes
+            names = [*leading, *axis_names(name, np.ndim(values) - len(leading), known.get(name, ()))]
             variables[_legal(name)] = [_legal(dim) for dim in names], values
             for dim, length in zip(names, np.shape(values), strict=True):
                 indexes[_legal(dim)] = labels.get(dim, np.arange(length))
@@ -86,13 +88,18 @@ def _statistics(result: "Result") -> dict[str, np.ndarray]:
         "lp": result.log_density,
         "acceptance_rate": info.acceptance_rate,
         "diverging": info.diverging,
-        "energy": info.energy,
         "n_steps": info.num_evaluations,
     }
+    # ArviZ reads an energy as Hamiltonian, and would find fault with that of any other kernel.
+    if has_momentum(result.kernel):
+        statistics["energy"] = info.energy
     if (step_size := getattr(result.kernel, "step_size", None)) is not None:
         statistics["step_size"] = np.full(result.log_density.shape, step_size)
-    if isinstance(result.kernel, NUTS) and result.thin == 1:
-        statistics["tree_depth"] = np.ceil(np.log2(info.num_evaluations + 1)).astype(int)
+    if isinstance(result.kernel, NUTS):
+        deepest = 2 ** (result.kernel.max_depth - 1)
+        statistics["reached_max_treedepth"] = info.num_evaluations >= deepest * result.thin
+        if result.thin == 1:
+            statistics["tree_depth"] = np.ceil(np.log2(info.num_evaluations + 1)).astype(int)
     return statistics
 
 

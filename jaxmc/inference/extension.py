@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxmc.core.host import serial_blas
 from jaxmc.core.memory import check_draws_fit
+from jaxmc.core.module import Held
 from jaxmc.core.run import start
 from jaxmc.core.state import State
 from jaxmc.core.tracing import trial
@@ -47,7 +48,10 @@ def extend(result: Any, num_draws: Any, target_ess: Any, max_seconds: Any, spill
         )
 
     with result.precision(), closing(Progress(progress)) as bar, serial_blas(), np.errstate(all="ignore"):
-        kernel, states = result.kernel.replace(args=runner.place(result.kernel.args)), checked_states(result)
+        kernel, states = (
+            result.kernel.replace(args=runner.place(Held(result.kernel.args)).value),
+            checked_states(result),
+        )
         tried = trial(kernel, jax.tree.map(lambda leaf: leaf[0], states.position), result.record)
         resources = Resources(bar, runner, Journal(), folder(spill), *budget)
         check_draws_fit(tried.draw, num_chains, done + (num_draws or 1), resources.spill)
@@ -76,7 +80,7 @@ def extend(result: Any, num_draws: Any, target_ess: Any, max_seconds: Any, spill
 
 def checked_states(result: Any) -> State:
     """The last states, once the log density is seen to be the one that they came from."""
-    kernel, fresh, *_ = start(result.kernel, result.state.position, None)
+    kernel, fresh, *_ = start(result.kernel, result.state._replace(memory=None), None)
     stored, now = result.state.log_density, np.asarray(fresh.log_density)
     if kernel.exact and not np.allclose(
         stored, now, 0, 0.01 + 30 * np.finfo(stored.dtype).eps * abs(stored).max()

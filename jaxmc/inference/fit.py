@@ -3,9 +3,10 @@
 from dataclasses import replace
 from typing import Any
 
-import jax
 import numpy as np
 
+from jaxmc.core.black_box import own_exceptions
+from jaxmc.core.precision import snapshot
 from jaxmc.diagnostics.series import Series
 from jaxmc.inference.attempt import Attempt
 from jaxmc.inference.mixing import tabulate
@@ -16,14 +17,13 @@ from jaxmc.inference.verdict import UNCHECKED
 
 def fit(request: Request, resources: Resources) -> Result:
     """The first result that converges, or else the one that mixed best. Ctrl-C gives the best so far."""
-    first = request._replace(init=request.kernel.as_arrays("init", request.init))
+    first = request._replace(init=snapshot(request.kernel.as_arrays("init", request.init), integers=False))
     best: Attempt | None = None
     pending, failed = [first], []
     while pending:
         attempt = Attempt(pending.pop(0), resources)
-        wide = any(leaf.dtype == np.float64 for leaf in jax.tree.leaves(attempt.request.init))
         try:
-            with jax.enable_x64(wide or jax.enable_x64.value):
+            with own_exceptions():
                 attempt.run()
         except KeyboardInterrupt:
             if (result := attempt.result or (best.result if best else None)) is None:

@@ -4,7 +4,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxmc.core.host import largest_divisor, num_cores, on_cpu
+from jaxmc.core.host import largest_divisor, on_cpu
+from jaxmc.core.limits import num_cores
+from jaxmc.core.memory import check_fits
+from jaxmc.core.state import Info
 from jaxmc.core.tracing import Trial
 
 NUM_STARTS = 32
@@ -18,6 +21,9 @@ CPU_ROOM, ACCELERATOR_ROOM = (2**20, 2**25), (2**18, 2**27)
 
 MOST_CHAINS = 2048
 """On an accelerator, more chains than this cost more to check on the host than they save."""
+
+COPIES = 16
+"""At least this many copies of a chain's state are held at once: a window of draws, and their gradients."""
 
 LONG_RUN = 4000
 """The ESS from which a CPU gains by 32 chains rather than 16. Each chain pays for its own warm-up."""
@@ -53,6 +59,8 @@ def choose_layout(
 
     The chains of an `ensemble` kernel move by each other, so each group needs enough of them, all distinct.
     """
+    held = (num_chains or 0) * 8 * (COPIES * (size + len(Info._fields)) + work.largest_array)
+    check_fits(f"{num_chains or 0:,} chains", held, "Lower num_chains.")
     if num_groups and num_chains and num_chains % num_groups:
         raise ValueError(f"num_chains must be a multiple of the {num_groups} devices, but is {num_chains}.")
     if ensemble:

@@ -13,6 +13,7 @@ from jaxmc.core.constraints import Constraint
 from jaxmc.core.kernel import Kernel
 from jaxmc.core.memory import check_fits
 from jaxmc.core.module import Module, PyTree
+from jaxmc.core.precision import snapshot
 from jaxmc.inference.extension import checked_states, restructured
 from jaxmc.inference.result import Result
 from jaxmc.inference.verdict import Problem
@@ -62,8 +63,9 @@ def load(
     )
     if _lacks_a_constraint(moves):
         raise TypeError(f"{path} cannot hold a constraint of your own. Pass load the constraints= of sample.")
-    result = dataclasses.replace(result, kernel=moves, record=result.record and (record or result.record))
     with result.precision():
+        record = result.record and (record or result.record)
+        result = dataclasses.replace(result, kernel=snapshot(moves), record=record)
         return dataclasses.replace(result, state=checked_states(result))
 
 

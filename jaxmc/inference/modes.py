@@ -12,15 +12,20 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jax.flatten_util import ravel_pytree
+from jax.typing import DTypeLike
 
 from jaxmc.core import arguments
 from jaxmc.core.bridge import between
 from jaxmc.core.estimate import Estimate
+from jaxmc.core.indexing import MOST_ROWS
+from jaxmc.core.memory import check_fits
 from jaxmc.core.module import Module, PyTree
+from jaxmc.core.precision import snapshot, working_in
 from jaxmc.core.state import select
 from jaxmc.core.target import Target
 from jaxmc.core.tracing import trial
-from jaxmc.inference.smc import announced, temper, whole_islands
+from jaxmc.inference.layout import COPIES
+from jaxmc.inference.smc import Outcome, announced, temper, whole_islands
 from jaxmc.kernels.hmc import HMC
 
 MOST_SIZE, MOST_PEAKS = 1000, 200
@@ -62,6 +67,7 @@ def find_modes(
     radius: float = 100.0,
     num_starts: int = 4096,
     num_particles: int = 8192,
+    dtype: DTypeLike = np.float64,
 ) -> Modes:
     """Find the peaks of a differentiable density by L-BFGS from many starts, and weigh them.
 
@@ -70,20 +76,34 @@ def find_modes(
 
     Args:
         radius: Starts lie up to this far from `init` in each free coordinate, at scales down to 1% of it.
+        dtype: As for `sample`.
     """
-    kernel, rng = HMC(log_density, args=args, constraints=constraints), arguments.generator(key)
-    init, radius = kernel.as_arrays("init", init), arguments.real_array("radius", radius, 0, positive=True)
-    version = trial(kernel, init, None).version
-    target = Target(log_density, args=args, constraints=constraints)
+    rng, radius = arguments.generator(key), arguments.real_array("radius", radius, 0, positive=True)
+    counts = arguments.count("num_starts", num_starts), whole_islands(num_particles)
+    with working_in(dtype):
+        kernel = snapshot(HMC(log_density, args=args, constraints=constraints))
+        modes, outcome = _find(kernel, snapshot(kernel.as_arrays("init", init)), radius, *counts, rng)
+    announced(outcome)
+    return modes
+
+
+def _find(
+    kernel: HMC, init: PyTree, radius: float, num_starts: int, num_particles: int, rng: np.random.Generator
+) -> tuple[Modes, Outcome]:
+    tried = trial(kernel, init, None)
+    target = Target(kernel.log_density, args=kernel.args, constraints=kernel.constraints)
+    version = tried.version
     free = target.unconstrain(init)
     centre, unravel = ravel_pytree(free)
     if len(centre) > MOST_SIZE:
         raise ValueError(
             f"find_modes takes up to {MOST_SIZE:,} free coordinates, but there are {len(centre):,}."
         )
-    reach = radius * np.geomspace(1, 0.01, arguments.count("num_starts", num_starts))
+    check_fits(f"{num_starts:,} starts", 8 * COPIES * len(centre) * num_starts, "Lower num_starts.")
+    reach = radius * np.geomspace(1, 0.01, num_starts)
     offsets = reach[:, None] * rng.uniform(-1, 1, (len(reach), len(centre)))
     starts, flat = (np.asarray(centre) + offsets).astype(centre.dtype), _Flat(target, free)
+    tried.check_indices(kernel, jax.vmap(unravel)(starts[-MOST_ROWS:]), None)
 
     points, heights = jax.device_get(_climb(flat, starts, 1.0, version))
     peaks, factors, volumes = _distinct(flat, points, heights, version)
@@ -96,19 +116,20 @@ def find_modes(
         np.log((shares + 1 / len(shares)) / 2),
         np.log(shares + 1e-30),
     )
-    draws = mixture.draw(factors, whole_islands(num_particles), rng).astype(centre.dtype)
-    particles = announced(temper(between(mixture, Target(flat)), draws, None, rng))
+    draws = mixture.draw(factors, num_particles, rng).astype(centre.dtype)
+    outcome = temper(between(mixture, Target(flat)), draws, None, rng)
+    particles = outcome.particles
 
     nearest = np.asarray(_nearest(mixture, particles.draws.astype(centre.dtype)))
     counts = np.stack([(nearest == k).mean(1) for k in range(len(peaks))], 1)
-    if constraints is not None:  # The Jacobian moves a peak, so climb on without it.
+    if target.transformed:  # The Jacobian moves a peak, so climb on without it.
         starts[: len(peaks)] = peaks[: len(starts)]
         peaks = np.asarray(_climb(flat, starts, 0.0, version)[0])[: len(peaks)]
     order = np.lexsort((-shares, -counts.mean(0)))
     positions = jax.vmap(lambda point: target.constrain(unravel(point))[0])(peaks[order])
     masses = Estimate.of(counts[:, order])
-    heights = jax.vmap(Target(log_density, args=args).free_log_density)(positions)
-    return Modes(jax.device_get(positions), np.asarray(heights), masses, particles.log_evidence)
+    heights = jax.vmap(target.replace(constraints=None).free_log_density)(positions)
+    return Modes(jax.device_get(positions), np.asarray(heights), masses, particles.log_evidence), outcome
 
 
 class _Flat(Module):

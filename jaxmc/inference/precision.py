@@ -1,16 +1,14 @@
 """Notice when floating point cannot resolve a target."""
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxmc.adapt.window import flatten_chains
 from jaxmc.core.kernel import Kernel
-from jaxmc.core.module import PyTree
 from jaxmc.core.state import Info, State
 
 RESOLUTION = 0.01
-"""The most rounding allowed in the log density, and in a position measured in standard deviations."""
+"""The most rounding allowed in the log density."""
 
 LOST_SHARE = 0.002
 """The share of moves that may end where a constrained value has rounded onto its bound."""
@@ -22,16 +20,6 @@ _unconstrain = jax.jit(lambda kernel, positions: jax.lax.map(kernel.unconstrain,
 def log_density_is_coarse(log_density: np.ndarray) -> bool:
     """Whether rounding is a visible part of the log acceptance ratio, even at the highest of these values."""
     return bool(np.finfo(log_density.dtype).eps * np.abs(log_density.max()) > RESOLUTION)
-
-
-def is_coarse(states: State, scale: np.ndarray) -> bool:
-    """Whether rounding shows in the log density, or in the free coordinates beside their `scale`."""
-    points = flatten_chains(
-        jax.tree.map(lambda x: x if x.dtype.kind == "f" else np.zeros(x.shape, np.float32), states.free)
-    )
-    return log_density_is_coarse(states.log_density) or bool(
-        np.any(float(jnp.finfo(points.dtype).eps) * np.abs(points).min(0) > RESOLUTION * scale)
-    )
 
 
 def rounds_onto_bounds(kernel: Kernel, states: State, info: Info) -> bool:
@@ -46,14 +34,3 @@ def rounds_onto_bounds(kernel: Kernel, states: State, info: Info) -> bool:
     # Two programs, since within one XLA would cancel the log against the exponential.
     values, _ = _constrain(kernel, further)
     return not np.isfinite(flatten_chains(_unconstrain(kernel, values))).all()
-
-
-def widened(init: PyTree) -> PyTree | None:
-    """`init` with its floats as float64, or None if they already are."""
-
-    def is_narrow(leaf: jax.Array) -> bool:
-        return jnp.issubdtype(leaf.dtype, jnp.floating) and leaf.dtype != np.float64
-
-    if not any(map(is_narrow, jax.tree.leaves(init))):
-        return None
-    return jax.tree.map(lambda leaf: np.asarray(leaf, np.float64 if is_narrow(leaf) else None), init)

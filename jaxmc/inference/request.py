@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxmc.core import arguments
 from jaxmc.core.kernel import Kernel
-from jaxmc.core.module import PyTree
+from jaxmc.core.module import Held, PyTree
 from jaxmc.inference.progress import Progress
 from jaxmc.inference.runner import Runner
 from jaxmc.storage.journal import Journal
@@ -53,6 +53,7 @@ class Request(NamedTuple):
             for name in ("target_ess", "num_draws", "num_chains", "num_warmup", "thin")
         }
         return {
+            "dtype": jax.dtypes.canonicalize_dtype(float).name,
             "key": _digest(self.seed),
             "init": _digest(self.init),
             "set of args": _digest(self.kernel.args),
@@ -104,7 +105,7 @@ def folder(spill: Any) -> Path | None:
 
 def _digest(tree: PyTree) -> str:
     digest = hashlib.sha256()
-    for leaf in map(arguments.raw, jax.tree.leaves(tree)):
+    for leaf in map(arguments.raw, jax.tree.leaves(Held(tree))):
         for part in (
             [shard.data for shard in leaf.addressable_shards] if isinstance(leaf, jax.Array) else [leaf]
         ):

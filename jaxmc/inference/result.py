@@ -11,10 +11,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxmc.core.arguments import precision_of
 from jaxmc.core.estimate import Estimate
 from jaxmc.core.kernel import Kernel
 from jaxmc.core.module import PyTree
+from jaxmc.core.precision import working_in
 from jaxmc.core.state import Info, State
 from jaxmc.diagnostics.estimators import SamplingWarning
 from jaxmc.gradients.sensitivity import posterior_sensitivity
@@ -92,6 +92,7 @@ class Result:
                 "Sensitivities need whole positions. Sample without record=, and pass that as of=."
             )
         with self.precision():
+            extension.checked_states(self)
             return posterior_sensitivity(self.kernel, self.draws, to, at, of)
 
     def extend(
@@ -118,8 +119,8 @@ class Result:
         return self._stored(slice(0))
 
     def precision(self) -> AbstractContextManager[None]:
-        """A context in which JAX computes as it did for these draws, which may have needed float64."""
-        return precision_of(self.log_density)
+        """A context in which JAX computes as it did for these draws."""
+        return working_in(self.log_density.dtype)
 
     def _announced(self) -> "Result":
         """This result, once its problems have been raised as warnings."""

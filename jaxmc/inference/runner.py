@@ -36,5 +36,5 @@ class Runner:
         return jax.device_put(args)
 
     def agree(self, value: float) -> Any:
-        """The least, over all processes, of a number that came from a clock or a file."""
+        """The least, over all processes, of a number that came from a clock, a file or a limit on memory."""
         return value

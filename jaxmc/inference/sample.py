@@ -9,11 +9,13 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.typing import DTypeLike
 
 from jaxmc.core import arguments
 from jaxmc.core.host import serial_blas
 from jaxmc.core.kernel import Kernel
 from jaxmc.core.module import PyTree
+from jaxmc.core.precision import snapshot, working_in
 from jaxmc.core.target import NotDifferentiableError, Target
 from jaxmc.inference.devices import runner_for
 from jaxmc.inference.fit import fit
@@ -47,6 +49,7 @@ def sample(
     max_seconds: float | None = None,
     spill: str | os.PathLike[str] | None = None,
     devices: Any = None,
+    dtype: DTypeLike = np.float64,
 ) -> Result:
     """Draw from a distribution: disperse the starts, warm up, tune, sample until there is enough, and check.
 
@@ -72,31 +75,21 @@ def sample(
         max_seconds: Stop after about this long, with the draws so far.
         spill: A folder on whose disk to keep the draws, if memory cannot hold them.
         devices: Spread the chains over these, such as `jax.devices()`. They may be on several hosts.
+        dtype: The precision of the data, the arithmetic and the draws. `numpy.float32` can be faster, and can
+            bias the posterior.
 
     Each of `result.problems` is also raised as a `SamplingWarning`. Ctrl-C returns the draws so far.
     """
     budget = time.monotonic(), positive("max_seconds", max_seconds)
-    request = make_request(
-        log_density,
-        init,
-        key,
-        args,
-        constraints,
-        discrete,
-        kernel,
-        target_ess,
-        num_chains,
-        num_draws,
-        num_warmup,
-        thin,
-        record,
-    )
-    runner, spill = runner_for(devices, request.kernel.args), folder(spill)
-    journal = Journal() if checkpoint is None else Checkpoint(Path(checkpoint))
-    with closing(journal), closing(Progress(progress)) as bar, serial_blas():
-        for name, value in request.identity().items() if checkpoint is not None else ():
-            journal.confirm(name, value)
-        result = carry_out(request, discrete, Resources(bar, runner, journal, spill, *budget))
+    counts = target_ess, num_chains, num_draws, num_warmup, thin
+    with working_in(dtype):
+        request = make_request(log_density, init, key, args, constraints, discrete, kernel, *counts, record)
+        runner, spill = runner_for(devices, request.kernel.args), folder(spill)
+        journal = Journal() if checkpoint is None else Checkpoint(Path(checkpoint))
+        with closing(journal), closing(Progress(progress)) as bar, serial_blas():
+            for name, value in request.identity().items() if checkpoint is not None else ():
+                journal.confirm(name, value)
+            result = carry_out(request, discrete, Resources(bar, runner, journal, spill, *budget))
     return result._announced()
 
 
@@ -129,7 +122,7 @@ def make_request(
         )
     target = Target(log_density, args=args, constraints=constraints)
     return Request(
-        _chosen(HMC, target, init, discrete) if kernel is None else _aimed(kernel, target),
+        snapshot(_chosen(HMC, target, init, discrete) if kernel is None else _aimed(kernel, target)),
         init,
         np.asarray(arguments.key_words(key)),
         *length(target_ess, num_draws),

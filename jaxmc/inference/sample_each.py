@@ -9,10 +9,12 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.typing import DTypeLike
 
 from jaxmc.core import arguments
 from jaxmc.core.host import in_this_context, serial_blas
 from jaxmc.core.module import PyTree
+from jaxmc.core.precision import working_in
 from jaxmc.diagnostics.estimators import SamplingWarning
 from jaxmc.inference.batch import Batch
 from jaxmc.inference.progress import Progress
@@ -30,6 +32,7 @@ def sample_each(
     args: Sequence[tuple[Any, ...]],
     batch_size: int = 32,
     progress: bool = True,
+    dtype: DTypeLike = np.float64,
     **options: Any,
 ) -> list[Result]:
     """`sample` for each tuple in `args`, with `batch_size` fits in one compiled program at a time.
@@ -43,7 +46,8 @@ def sample_each(
             f"{type(args).__name__}."
         )
     seeds = arguments.generator(key).integers(2**32, size=(len(args), 2), dtype=np.uint32)
-    requests = [make_request(log_density, init, *own, **options) for own in zip(seeds, args, strict=True)]
+    with working_in(dtype):
+        requests = [make_request(log_density, init, *own, **options) for own in zip(seeds, args, strict=True)]
     width = min(arguments.count("batch_size", batch_size), len(args))
     batch, pending, results = Batch(width), enumerate(requests), {}
     resources = Resources(Progress(False), batch, Journal(), None, time.monotonic(), None)
@@ -61,7 +65,12 @@ def sample_each(
         finally:
             batch.leave()
 
-    with closing(Progress(progress)) as bar, serial_blas(), ThreadPoolExecutor(width) as pool:
+    with (
+        working_in(dtype),
+        closing(Progress(progress)) as bar,
+        serial_blas(),
+        ThreadPoolExecutor(width) as pool,
+    ):
         bar.fitting(len(args))
         try:
             for future in [pool.submit(in_this_context(work)) for _ in range(width)]:

@@ -10,6 +10,7 @@ import jax
 import numpy as np
 import scipy
 from jax.tree_util import Partial
+from jax.typing import DTypeLike
 
 from jaxmc.adapt.tuner import Tuner, with_tunable_metric
 from jaxmc.core import arguments
@@ -18,16 +19,18 @@ from jaxmc.core.composite import unaimed
 from jaxmc.core.estimate import Estimate
 from jaxmc.core.host import serial_blas
 from jaxmc.core.kernel import Kernel
+from jaxmc.core.memory import check_fits
 from jaxmc.core.module import PyTree
 from jaxmc.core.noise import chain_keys
 from jaxmc.core.posterior import Posterior
+from jaxmc.core.precision import snapshot, working_in
 from jaxmc.core.target import NotDifferentiableError, Target
 from jaxmc.core.tracing import trial
+from jaxmc.core.user_code import call
 from jaxmc.diagnostics.estimators import SamplingWarning
 from jaxmc.direct.resampling import leading_shape, systematic
-from jaxmc.inference import precision
 from jaxmc.inference.ensemble import Ensemble
-from jaxmc.inference.layout import choose_layout
+from jaxmc.inference.layout import COPIES, choose_layout
 from jaxmc.inference.starts import check_inside
 from jaxmc.kernels.compositions import Cycle
 from jaxmc.kernels.hmc import HMC
@@ -68,11 +71,10 @@ class Particles(NamedTuple):
 
 
 class Outcome(NamedTuple):
-    """The `particles` of one pass, whether they `mixed`, and whether their precision was too `coarse`."""
+    """The `particles` of one pass, and whether they `mixed`."""
 
     particles: Particles
     mixed: bool
-    coarse: bool
 
 
 def evidence(
@@ -84,6 +86,7 @@ def evidence(
     constraints: PyTree = None,
     kernel: Kernel | None = None,
     num_particles: int = 4096,
+    dtype: DTypeLike = np.float64,
 ) -> Particles:
     """The log of the likelihood's mean under the prior, and posterior draws.
 
@@ -92,15 +95,18 @@ def evidence(
         draw_prior: `draw_prior(key)` is one exact draw from the prior.
         kernel: The move to tune. By default HMC, or a random walk if there is no derivative.
         num_particles: Rounded up to a multiple of 32. The standard error falls as its root.
+        dtype: As for `sample`.
     """
     if not isinstance(posterior, Posterior):
         raise TypeError(
             "posterior must be a jaxmc.Posterior(log_prior, log_likelihood), to keep the two apart."
         )
     arguments.function("draw_prior", draw_prior)
-    rng, target = arguments.generator(key), Target(posterior, args=args, constraints=constraints)
-    starts = jax.vmap(draw_prior)(chain_keys(key, (whole_islands(num_particles),)))
-    return announced(_on_users_scale(bridge(target, None), target, starts, kernel, rng))
+    with working_in(dtype):
+        rng = arguments.generator(key)
+        target = snapshot(Target(posterior, args=args, constraints=constraints))
+        starts = jax.vmap(partial(call, draw_prior))(chain_keys(key, (whole_islands(num_particles),)))
+        return announced(_on_users_scale(bridge(target, None), target, starts, kernel, rng))
 
 
 def update(
@@ -113,26 +119,30 @@ def update(
     constraints: PyTree = None,
     kernel: Kernel | None = None,
     num_particles: int = 4096,
+    dtype: DTypeLike = np.float64,
 ) -> Particles:
     """Carry `draws` of `log_density(position, *args)` to `log_density(position, *new_args)`.
 
     `new_args` holds all the data, old and new, and `draws` is shaped (chain, draw, ...). `log_evidence` is
     the log ratio of the two integrals: how well the old data predicted the new. The rest is as in `evidence`.
     """
-    old, new = (Target(log_density, args=given, constraints=constraints) for given in (args, new_args))
     rng, size = arguments.generator(key), int(np.prod(leading_shape("draws", draws, 2)))
     if size < 2 * ISLANDS:
         raise ValueError(f"draws must hold at least {2 * ISLANDS} draws, but holds {size}.")
     # In order, so that islands are runs of draws, and their spread shows the chains' autocorrelation too.
     rows = systematic(np.zeros(size), whole_islands(num_particles), rng)
     starts = jax.tree.map(lambda leaf: np.reshape(leaf, (size, *leaf.shape[2:]))[rows], draws)
-    path = between(Partial(Target.free_log_density, old), new)
-    return announced(_on_users_scale(path, new, starts, kernel, rng))
+    with working_in(dtype):
+        old, new = (snapshot(Target(log_density, args=x, constraints=constraints)) for x in (args, new_args))
+        path = between(Partial(Target.free_log_density, old), new)
+        return announced(_on_users_scale(path, new, starts, kernel, rng))
 
 
 def whole_islands(num_particles: int) -> int:
     """The number of particles, rounded up."""
-    return -(-arguments.count("num_particles", num_particles, least=4 * ISLANDS) // ISLANDS) * ISLANDS
+    count = -(-arguments.count("num_particles", num_particles, least=4 * ISLANDS) // ISLANDS) * ISLANDS
+    check_fits(f"{count:,} particles", 8 * COPIES * count, "Lower num_particles.")
+    return count
 
 
 def announced(outcome: Outcome) -> Particles:
@@ -148,7 +158,7 @@ def announced(outcome: Outcome) -> Particles:
 
 
 def temper(path: Posterior, free: PyTree, kernel: Kernel | None, rng: np.random.Generator) -> Outcome:
-    """Carry draws of the base of a path to its end, in free coordinates, and in float64 if need be."""
+    """Carry draws of the base of a path to its end, in free coordinates."""
     if kernel is None:
         try:  # As a part, HMC is tuned to the shape within a peak, and not to the distance between peaks.
             return temper(path, free, Cycle(unaimed, [HMC]), rng)
@@ -161,22 +171,17 @@ def temper(path: Posterior, free: PyTree, kernel: Kernel | None, rng: np.random.
         )
     free = kernel.as_arrays("The particles", free)
     with serial_blas(), np.errstate(all="ignore"):
-        outcome = _temper(path, free, kernel, rng)
-    if outcome.coarse and (wide := precision.widened(free)) is not None:
-        with arguments.precision_of(wide):
-            return temper(path, wide, kernel, rng)
-    return outcome
+        return _temper(path, free, snapshot(kernel), rng)
 
 
 def _on_users_scale(path: Posterior, target: Target, starts: PyTree, kernel: Any, rng: Any) -> Outcome:
     if kernel is None and any(leaf.dtype.kind != "f" for leaf in jax.tree.leaves(starts)):
         raise TypeError("The draws hold integers, so pass a kernel that can move them, such as jaxmc.Gibbs.")
-    with arguments.precision_of(starts):
-        free = jax.device_get(jax.vmap(target.unconstrain)(starts))
-        check_inside(target, starts, (free, jax.vmap(target.constrain)(free)[0]), "The draws")
-        outcome = temper(path, free, kernel, rng)
-    with arguments.precision_of(outcome.particles.draws):
-        draws, _ = jax.vmap(jax.vmap(target.constrain))(outcome.particles.draws)
+    starts = snapshot(starts, "draws", integers=False)
+    free = jax.device_get(jax.vmap(target.unconstrain)(starts))
+    check_inside(target, starts, (free, jax.vmap(target.constrain)(free)[0]), "The draws")
+    outcome = temper(path, free, kernel, rng)
+    draws, _ = jax.vmap(jax.vmap(target.constrain))(outcome.particles.draws)
     return outcome._replace(particles=outcome.particles._replace(draws=jax.device_get(draws)))
 
 
@@ -184,6 +189,7 @@ def _temper(path: Posterior, free: PyTree, kernel: Kernel, rng: np.random.Genera
     one, count = jax.tree.map(lambda leaf: leaf[0], free), len(jax.tree.leaves(free)[0])
     tuner = Tuner(with_tunable_metric(kernel.aimed(Target(unaimed)), one))
     work = trial(at_temperature(tuner.kernel, path, 0.5), one, None)
+    work.check_indices(at_temperature(tuner.kernel, path, 0.5), free, None)
     version = work.version
     layout = choose_layout(arguments.tree_size(one), work, count, None)
     powers, log_weights, unmixed = [0.0], np.zeros(ISLANDS), 0
@@ -230,14 +236,13 @@ def _temper(path: Posterior, free: PyTree, kernel: Kernel, rng: np.random.Genera
             unmixed += not mixed
         # Islands count in proportion to their evidence.
         free, *_ = move(systematic(np.repeat(log_weights, fits.shape[1]), count, rng), fits)
-        coarse = precision.is_coarse(ensemble.states, tuner.spread)
 
     shares = np.exp(log_weights - scipy.special.logsumexp(log_weights)) * ISLANDS
     log_evidence = scipy.special.logsumexp(log_weights) - np.log(ISLANDS)
     estimate = Estimate(log_evidence, Estimate.of(shares).standard_error)
     failed = unmixed or (shares**2).mean() > MOST_UNEVEN or len(powers) > MOST_STAGES
     draws = jax.tree.map(lambda leaf: leaf.reshape(ISLANDS, -1, *leaf.shape[1:]), free)
-    return Outcome(Particles(draws, estimate, np.array(powers)), not failed, coarse)
+    return Outcome(Particles(draws, estimate, np.array(powers)), not failed)
 
 
 def _next_rise(fits: np.ndarray, most: float) -> float:

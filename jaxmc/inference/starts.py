@@ -14,6 +14,7 @@ from jaxmc.core.kernel import Kernel
 from jaxmc.core.module import PyTree
 from jaxmc.core.state import State
 from jaxmc.core.target import Target
+from jaxmc.core.tracing import Trial
 from jaxmc.inference.layout import Layout
 
 RADIUS = 2.0
@@ -26,6 +27,10 @@ ATTEMPTS = 40
 """Invalid starts are drawn again around valid ones this often, each time at half the distance."""
 
 
+class NoStartError(ValueError):
+    """The log density is not finite at any start."""
+
+
 def free_shapes(kernel: Kernel, init: PyTree) -> PyTree:
     """The shapes of a position in free coordinates."""
     return init if kernel.constraints is None else _unconstrain.eval_shape(kernel, init)
@@ -36,14 +41,17 @@ def start_shapes(kernel: Kernel, init: PyTree, layout: Layout, version: bytes) -
     return _evaluate.eval_shape(kernel, init, _no_offsets(layout), version)[0]
 
 
-def disperse(kernel: Kernel, init: PyTree, layout: Layout, version: bytes, rng: np.random.Generator) -> State:
+def disperse(
+    kernel: Kernel, init: PyTree, layout: Layout, tried: Trial, record: Any, rng: np.random.Generator
+) -> State:
     """A valid state for each chain. Those of a superchain share one, and the first is `init` if it can be."""
     offsets, superchains = _no_offsets(layout), layout.superchains
     num_starts = superchains.max() + 1
 
     def evaluate() -> tuple[State, np.ndarray]:
-        states, round_trip = jax.device_get(_evaluate(kernel, init, offsets[superchains], version))
+        states, round_trip = jax.device_get(_evaluate(kernel, init, offsets[superchains], tried.version))
         check_inside(kernel, init, round_trip, "init")
+        tried.check_indices(kernel, states.free, record)
         valid = np.isfinite(states.log_density)
         if states.gradient is not None:
             valid &= np.isfinite(flatten_chains(states.gradient)).all(1)
@@ -61,7 +69,7 @@ def disperse(kernel: Kernel, init: PyTree, layout: Layout, version: bytes, rng: 
         scatter(np.arange(num_starts), 0, radius)
         states, valid = evaluate()
     if not valid.any():
-        raise ValueError(_no_start(kernel, at_init))
+        raise NoStartError(_no_start(kernel, at_init))
     for radius in [*(RADIUS / 2 ** np.arange(ATTEMPTS)), 0]:
         if valid.all():
             break

@@ -108,7 +108,7 @@ class Evidence(NamedTuple):
         if log_density_is_coarse(heights):
             yield Problem(
                 f"The log density is about {heights.max():.3g}, too large for {heights.dtype} to resolve its "
-                "changes. Drop its constant terms, or use float64 throughout.",
+                f"changes. Drop its constant terms{', or leave out dtype=' * (heights.dtype != np.float64)}.",
                 "precision",
             )
         if rounds_onto_bounds(self.kernel, states, self.draws.info):
@@ -124,8 +124,7 @@ class Evidence(NamedTuple):
 
     def _ebfmi(self) -> float:
         """NaN with no momentum."""
-        has_momentum = isinstance(self.kernel, HMC | NUTS) and not isinstance(self.kernel, Microcanonical)
-        return pooled_ebfmi(self.draws.info.energy) if has_momentum else np.nan
+        return pooled_ebfmi(self.draws.info.energy) if has_momentum(self.kernel) else np.nan
 
     def _kernel_problems(self, states: State) -> Iterator[Problem]:
         if not self.kernel.exact:
@@ -170,6 +169,11 @@ class Evidence(NamedTuple):
                 "Reparameterise, or look for a second peak there.",
                 "stuck",
             )
+
+
+def has_momentum(kernel: Kernel) -> bool:
+    """Whether its energy is a Hamiltonian whose changes E-BFMI can judge."""
+    return isinstance(kernel, HMC | NUTS) and not isinstance(kernel, Microcanonical)
 
 
 def pooled_ebfmi(energy: np.ndarray) -> float:

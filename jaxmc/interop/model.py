@@ -8,12 +8,15 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxmc.core import arguments
+from jaxmc.core.precision import snapshot
 from jaxmc.inference.coordinates import axis_names, check_labels, plain_labels
 from jaxmc.inference.pointwise import at_each_draw, log_likelihood_at
 from jaxmc.inference.result import Result
 from jaxmc.inference.sample import sample
+from jaxmc.inference.starts import NoStartError
 from jaxmc.interop.program import Bound, Program
 
 type Named = dict[str, Any]
@@ -27,17 +30,21 @@ class Model(NamedTuple):
     Attributes:
         evaluate: From a position on the real line, the log density and the constrained parameters.
         derive: From the constrained parameters, the deterministics and the pointwise log likelihood.
+        terms: From a position, each random variable's value and its log density, entry by entry.
         init: One position.
         discrete: The possible values of each discrete parameter, or None where no list of them is known.
+        term_dims: The axes of an observation's log likelihood, where they are not those of its data.
     """
 
     evaluate: Callable[[Named], tuple[Any, Named]]
     derive: Callable[[Named], tuple[Named, Named]]
+    terms: Callable[[Named], dict[str, tuple[Any, Any]]]
     init: Named
     discrete: Named
     dims: Named
     coords: Named
     observed: Named
+    term_dims: Named
 
 
 def check_options(options: Mapping[str, Any], hint: str = "") -> None:
@@ -64,6 +71,7 @@ def sample_model(
         raise ValueError("The model has no unobserved random variable, so there is nothing to sample.")
     if record is not None:
         arguments.function("record", record)
+    model = model._replace(init=snapshot(model.init, integers=False))
     # The model is run once for each of its functions. Everything else is cut from these traces.
     evaluate = Bound.of(model.evaluate, model.init)
     constrain = evaluate.part(1)
@@ -79,20 +87,40 @@ def sample_model(
         return record(parameters | deterministics(parameters))
 
     density = evaluate.part(0)
-    result = sample(
-        density.program,
-        model.init,
-        key=key,
-        args=(density.data,),
-        discrete=_values(model.discrete, discrete),
-        record=Bound.of(keep, model.init),
-        **options,
-    )
+    options |= {"discrete": _values(model.discrete, discrete), "record": Bound.of(keep, model.init)}
+    try:
+        result = sample(density.program, model.init, key=key, args=(density.data,), **options)
+    except NoStartError:
+        raise ValueError(_impossible(model)) from None
     if record is None:
         return _completed(result, derive, annotations)
     # A recorded array may have any shape, whatever its name.
     annotations["dims"] = {name: annotations["dims"][name] for name in model.observed}
     return dataclasses.replace(result, annotations=annotations)
+
+
+def first_entry(name: str, flags: Any, values: Any) -> str:
+    """The first entry that is flagged, in words. `flags` may lack the last axes of `values`."""
+    flags, values = np.asarray(flags), np.asarray(values)
+    where = tuple(np.argwhere(flags)[0].tolist())
+    if values.shape[: flags.ndim] != flags.shape:  # The value is broadcast.
+        fits = values.ndim <= flags.ndim and values.shape[-1:] in ((), (1,), flags.shape[-1:])
+        values = np.broadcast_to(values, flags.shape) if fits else np.full(flags.shape, str(values))
+    others = f", and {flags.sum() - 1:,} more of its entries fail too" if flags.sum() > 1 else ""
+    return f"{name}{list(where) if where else ''} is {values[where]}{others}"
+
+
+def _impossible(model: Model) -> str:
+    """Why there is nowhere to start."""
+    for name, (value, terms) in model.terms(model.init).items():
+        if not np.isfinite(terms).all():
+            entry = first_entry(name, ~np.isfinite(terms), value)
+            return (
+                f"The model has no valid start, because the log density of {name!r} is not finite: {entry}. "
+                "Check that this lies in the support of its distribution, and that neither it nor the data "
+                "behind the distribution's parameters hold a NaN. Or pass another init=."
+            )
+    return "The model's gradient is not finite at any start. Look for a root or a division at zero."
 
 
 def _checkable(deterministics: Bound, parameters: Named) -> Named:
@@ -113,8 +141,6 @@ def _completed(result: Result, derive: Bound, annotations: Named) -> Result:
     """`result` with the true values of all deterministic quantities, and the means to get the likelihood."""
     draws = {name: result.draws[name] for name in derive.program.position}
     with result.precision():
-        # `sample` may have moved to float64. A trace made now holds the data, whatever later happens to them.
-        derive = Bound.of(derive, {name: leaf[0, 0] for name, leaf in draws.items()})
         deterministics, pointwise = derive.part(0), derive.part(1)
     if deterministics.program.shapes:
         what, remedy = "The deterministic quantities", "Choose what to keep with record=."
@@ -156,4 +182,4 @@ def _annotations(model: Model, variables: Named) -> Named:
     coords = {str(dim): plain_labels(labels) for dim, labels in model.coords.items()}
     check_labels(shapes, model.dims, coords)
     dims = {name: axis_names(name, len(shape), model.dims.get(name, ())) for name, shape in shapes.items()}
-    return {"dims": dims, "coords": coords, "observed_data": model.observed}
+    return {"dims": dims, "coords": coords, "observed_data": model.observed, "term_dims": model.term_dims}

@@ -7,11 +7,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.interpreters.partial_eval import dce_jaxpr
 
 from jaxmc.core import arguments
+from jaxmc.core.dependence import all_equations, hoisted
 from jaxmc.core.optional import require
+from jaxmc.core.precision import snapshot, working_in
+from jaxmc.core.user_code import call
 from jaxmc.inference.result import Result
-from jaxmc.interop.model import Model, Named, check_names, check_options, sample_model
+from jaxmc.interop.model import Model, Named, check_names, check_options, first_entry, sample_model
 from jaxmc.interop.program import Bound
 
 
@@ -40,22 +44,39 @@ def sample_numpyro(
     arguments.function("model", model)
     check_options(options, "Pass the model's own keywords as model_kwargs={...}.")
 
-    def bound() -> None:
-        # A key for such things as a network's first weights. Every latent site is given its value.
-        numpyro.handlers.seed(model, 0)(*args, **(model_kwargs or {}))
+    with working_in(options.get("dtype", np.float64)):
+        args, keywords = _widened(args), _widened(dict(model_kwargs or {}))
 
-    read = _read(bound, {} if init is None else init)
-    labelled = read._replace(dims=read.dims | dict(dims or {}), coords=dict(coords or {}))
-    return sample_model(labelled, key, **options)
+        def bound(seed: Any = 0) -> None:
+            # A key for such things as a network's first weights. Every latent site is given its value.
+            numpyro.handlers.seed(model, seed)(*args, **keywords)
+
+        read = _read(bound, {} if init is None else init)
+        labelled = read._replace(dims=read.dims | dict(dims or {}), coords=dict(coords or {}))
+        return sample_model(labelled, key, **options)
 
 
-def _read(model: Callable[[], None], init: Mapping[str, Any]) -> Model:
+def _widened(given: Any) -> Any:
+    """A model's arguments, with numeric arrays in the working precision. Dictionaries keep their order."""
+    if type(given) is dict:
+        return {name: _widened(value) for name, value in given.items()}
+    if type(given) in (list, tuple):
+        return type(given)(map(_widened, given))
+    is_numeric = type(given) is np.ndarray and given.dtype.kind in "fiu"
+    return snapshot(given, "An argument") if is_numeric or isinstance(given, jax.Array) else given
+
+
+def _read(model: Callable[..., None], init: Mapping[str, Any]) -> Model:
     from numpyro.distributions.transforms import biject_to
 
-    found = Model(partial(_evaluate, model), partial(_derive, model), {}, {}, {}, {}, {})
+    found = Model(
+        partial(_evaluate, model), partial(_derive, model), partial(_terms, model), {}, {}, {}, {}, {}, {}
+    )
 
-    def survey() -> None:
-        sites = _sites(model, _placeholder)
+    real, whole = jnp.result_type(float), jnp.result_type(int)
+
+    def survey(origin: jax.Array) -> None:
+        sites = _sites(model, partial(_placeholder, origin=origin))
         for name, site in sites.items():
             _check_site(name, site)
             value = site["value"]
@@ -63,22 +84,49 @@ def _read(model: Callable[[], None], init: Mapping[str, Any]) -> Model:
                 found.observed[name] = None if arguments.is_traced(value) else np.array(value)
             elif _is_latent(site) and site["fn"].support.is_discrete:
                 values = found.discrete[name] = _listed(site["fn"].support)
-                found.init[name] = np.full(jnp.shape(value), values[0] if values else 0, jnp.result_type(int))
+                found.init[name] = np.full(jnp.shape(value), values[0] if values else 0, whole)
             elif _is_latent(site):
                 shape = biject_to(site["fn"].support).inverse_shape(jnp.shape(value))
-                found.init[name] = np.zeros(shape, jnp.result_type(float))
+                found.init[name] = np.zeros(shape, real)
             elif site["type"] != "deterministic" or not _is_array(value):
                 continue
-            found.dims[name] = _plates(site)
+            found.dims[name] = _plates(site, sites)
+            if _is_observation(site) and (batch := _term_shape(site)) != _batch_shape(site):
+                found.term_dims[name] = _along(site, batch)
 
     # Run abstractly, the model compiles nothing. Run as it is, it would compile each operation apart.
-    jax.eval_shape(survey)
+    operations = all_equations(jax.make_jaxpr(partial(call, survey))(np.zeros((), real)))
+    if any(each.primitive.name == "random_bits" for each in operations):
+        _check_not_random(model, found.init)
     check_names("init", init, found.init)
     observed = _observed(model, found)
     left_out = found.observed.keys() - observed.keys()
     dims = {name: axes for name, axes in found.dims.items() if name not in left_out}
     start = _started(model, found.init, init) if init else found.init
     return found._replace(init=start, observed=observed, dims=dims)
+
+
+def _check_not_random(model: Callable[..., None], position: Named) -> None:
+    """Refuse a log density that depends on the seed. Plates inside `scan` or `cond` show in no other way."""
+    from numpyro import handlers
+
+    # The first values of parameters, such as a network's weights, may be random.
+    def first_values(origin: jax.Array) -> Named:
+        sites = _sites(model, partial(_placeholder, origin=origin)).items()
+        return {name: site["value"] for name, site in sites if site["type"] == "param"}
+
+    shapes = jax.eval_shape(partial(call, first_values), jnp.zeros(()))
+    params = jax.tree.map(lambda each: np.zeros(each.shape, each.dtype), shapes)
+
+    def log_density(position: Named, seed: jax.Array) -> Any:
+        return _evaluate(handlers.substitute(partial(model, seed), params), position)[0]
+
+    jaxpr, _, _ = hoisted(partial(call, log_density), position, jax.random.key(0))
+    if dce_jaxpr(jaxpr, [True])[1][-1]:
+        raise ValueError(
+            "The model's log density is random, as when a plate inside scan or cond subsamples its data, "
+            "so it is not the posterior's. Remove subsample_size, and any use of numpyro.prng_key."
+        )
 
 
 def _sites(model: Callable[[], None], value_of: Callable[[Named], Any]) -> dict[str, Named]:
@@ -104,6 +152,18 @@ def _derive(model: Callable[[], None], parameters: Named) -> tuple[Named, Named]
     return {name: jnp.asarray(value) for name, value in derived.items() if _is_array(value)}, terms
 
 
+def _terms(model: Callable[[], None], position: Named) -> dict[str, tuple[Any, Any]]:
+    def terms(position: Named) -> list[tuple[Any, Any]]:
+        parameters = _evaluate(model, position)[1]
+        sites = _sites(model, lambda site: parameters.get(site["name"])).values()
+        names[:] = [site["name"] for site in sites if site["type"] == "sample"]
+        return [(x["value"], x["fn"].log_prob(x["value"])) for x in sites if x["type"] == "sample"]
+
+    names: list[str] = []
+    values = jax.device_get(jax.jit(partial(call, terms))(position))
+    return dict(zip(names, values, strict=True))
+
+
 def _observed(model: Callable[[], None], found: Model) -> Named:
     """The observations, with those that the model computes from its data, but not from its parameters."""
     computed = [name for name, value in found.observed.items() if value is None]
@@ -125,31 +185,33 @@ def _observed(model: Callable[[], None], found: Model) -> Named:
 def _started(model: Callable[[], None], position: Named, init: Mapping[str, Any]) -> Named:
     from numpyro.distributions.transforms import biject_to
 
-    @jax.jit
-    def convert() -> tuple[Named, Named]:
-        given = {name: jnp.asarray(value, position[name].dtype) for name, value in init.items()}
+    def convert(given: Named) -> tuple[Named, Named]:
         sites = _sites(model, lambda site: given.get(site["name"], _placeholder(site)))
         free, inside = {}, {}
         for name, value in given.items():
             support = sites[name]["fn"].support
             free[name] = value if support.is_discrete else biject_to(support).inv(value)
-            inside[name] = jnp.all(support(value)) & jnp.isfinite(free[name]).all()
+            allowed = support(value)
+            inside[name] = allowed & jnp.isfinite(free[name]).all(range(allowed.ndim, free[name].ndim))
         return free, inside
 
-    shapes = jax.eval_shape(partial(_evaluate, model), position)[1]
+    shapes = jax.eval_shape(partial(call, partial(_evaluate, model)), position)[1]
     for name, value in init.items():
         if np.shape(value) != shapes[name].shape:
             raise ValueError(
                 f"init[{name!r}] must have shape {shapes[name].shape}, but has {np.shape(value)}."
             )
-    free, inside = jax.device_get(convert())
-    for name in init:
-        if not inside[name]:
-            raise ValueError(f"init[{name!r}] must lie inside the support of its prior, but is {init[name]}.")
+    given = {name: np.asarray(value, position[name].dtype) for name, value in init.items()}
+    free, inside = jax.device_get(jax.jit(partial(call, convert))(given))
+    for name, value in init.items():
+        rounded = given[name].dtype.kind != "f" and given[name] != np.asarray(value)
+        if np.any(outside := ~inside[name] | rounded):
+            entry = first_entry(name, outside, value)
+            raise ValueError(f"init[{name!r}] must lie inside the support of its prior, but {entry}.")
     return position | free
 
 
-def _placeholder(site: Named) -> Any:
+def _placeholder(site: Named, origin: Any = 0.0) -> Any:
     """A value for a latent site that needs no draw from its prior, which may be improper."""
     from numpyro.distributions.transforms import biject_to
 
@@ -159,7 +221,7 @@ def _placeholder(site: Named) -> Any:
     if support.is_discrete:
         return jnp.zeros(shape, int)
     transform = biject_to(support)
-    return transform(jnp.zeros(transform.inverse_shape(shape)))
+    return transform(jnp.broadcast_to(origin, transform.inverse_shape(shape)))
 
 
 def _check_site(name: str, site: Named) -> None:
@@ -203,9 +265,33 @@ def _listed(support: Any) -> range | None:
     return range(int(np.min(low)), int(np.max(high)) + 1)
 
 
-def _plates(site: Named) -> list[str | None]:
+def _plates(site: Named, sites: Mapping[str, Named]) -> list[str | None]:
     """For each batch axis of a site, the name of the plate that it runs along."""
+    if site["type"] == "sample":
+        return _along(site, _batch_shape(site))
+    # A deterministic site does not say which of its last axes are event axes, so each split is tried.
     shape, frames = jnp.shape(site["value"]), site.get("cond_indep_stack", ())
-    batch = shape[: len(shape) - site["fn"].event_dim] if site["type"] == "sample" else shape
-    names = {(frame.dim, frame.size): frame.name for frame in frames}
+    splits = [_along(site, shape[:rank]) for rank in range(len(shape) + 1)]
+    most = max(len(set(names) - {None}) for names in splits)
+    fitting = [names for names in splits if len(set(names) - {None}) == most]
+    if len(fitting) == 1:
+        return fitting[0]
+    # A reparameteriser leaves a latent site, such as x_decentered, that does say.
+    for name, other in sites.items():
+        if name.startswith(site["name"] + "_") and _is_latent(other) and other["cond_indep_stack"] == frames:
+            return _along(site, shape[: len(_batch_shape(other))])
+    return []
+
+
+def _batch_shape(site: Named) -> tuple[int, ...]:
+    shape = jnp.shape(site["value"])
+    return shape[: len(shape) - site["fn"].event_dim]
+
+
+def _term_shape(site: Named) -> tuple[int, ...]:
+    return np.broadcast_shapes(_batch_shape(site), site["fn"].batch_shape)
+
+
+def _along(site: Named, batch: tuple[int, ...]) -> list[str | None]:
+    names = {(frame.dim, frame.size): frame.name for frame in site.get("cond_indep_stack", ())}
     return [names.get((axis - len(batch), length)) for axis, length in enumerate(batch)]

@@ -15,6 +15,7 @@ from jax.interpreters.partial_eval import dce_jaxpr
 from jaxmc.core.arguments import raw
 from jaxmc.core.dependence import hoisted
 from jaxmc.core.module import PyTree
+from jaxmc.core.user_code import call
 
 
 class Needs(NamedTuple):
@@ -27,17 +28,13 @@ class Needs(NamedTuple):
 class Program:
     """`program(position, data)`. Programs with the same operations are equal, and so share JAX's caches."""
 
-    def __init__(
-        self, function: Callable[[PyTree], PyTree], position: PyTree, jaxpr: Any, shapes: PyTree
-    ) -> None:
-        self._function, self._jaxpr, self.shapes = function, jaxpr, shapes
+    def __init__(self, position: PyTree, jaxpr: Any, shapes: PyTree) -> None:
+        self._jaxpr, self.shapes = jaxpr, shapes
         self.position = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), position)
         self._num_data = len(jaxpr.invars) - len(jax.tree.leaves(position))
         self._rules = self._derivative()  # Now, before any data that it reads can change.
 
     def __call__(self, position: PyTree, data: Sequence[Any]) -> PyTree:
-        if _types(position) != _types(self.position):
-            return self._function(position)  # `sample` has moved to float64, and the trace holds float32.
         outputs = jax.core.eval_jaxpr(self._jaxpr, (), *data, *jax.tree.leaves(position))
         return jax.tree.unflatten(jax.tree.structure(self.shapes), outputs)
 
@@ -78,13 +75,11 @@ class Bound:
     @classmethod
     def of(cls, function: Callable[[PyTree], PyTree], position: PyTree) -> Self:
         """Trace `function` afresh, and keep the operations that it needs, with a copy of what they read."""
-        # A trace fixes the precision of matrix products, so it must be the one that a `Target` would ask for.
-        with jax.default_matmul_precision(jax.default_matmul_precision.value or "highest"):
-            jaxpr, constants, shapes = hoisted(lambda position: function(position), position)
+        jaxpr, constants, shapes = hoisted(functools.partial(call, function), position)
         keep = [False] * len(constants) + [True] * len(jax.tree.leaves(position))
         jaxpr, used = dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=keep)
         data = [x if isinstance(x, jax.Array) else np.array(x) for x in itertools.compress(constants, used)]
-        return cls(Program(function, position, jaxpr, shapes), data)
+        return cls(Program(position, jaxpr, shapes), data)
 
     def __call__(self, position: PyTree) -> PyTree:
         return self.program(position, self.data)

@@ -1,18 +1,22 @@
 """PyMC models."""
 
+import gc
 import os
+import sys
 import warnings
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import jax
 import numpy as np
 
 from jaxmc.core.optional import require
+from jaxmc.core.precision import working_in
 from jaxmc.inference.result import Result
-from jaxmc.interop.model import Model, Named, check_names, check_options, sample_model
+from jaxmc.interop.model import Model, Named, check_names, check_options, first_entry, sample_model
 from jaxmc.interop.program import digest
 
 _TRANSLATED: weakref.WeakKeyDictionary[Any, tuple[Any, Model]] = weakref.WeakKeyDictionary()
@@ -43,7 +47,8 @@ def sample_pymc(
             f"model must be a pymc.Model, but is {model!r}. Pass one, or call this in its with block."
         )
     check_names("init", {} if init is None else init, [rv.name for rv in model.free_RVs])
-    with jax.enable_x64(pytensor.config.floatX == "float64"):
+    _check_not_centred(model)
+    with working_in(options.setdefault("dtype", pytensor.config.floatX)):
         with _interpreted(pytensor.config):
             source = _fingerprint(model)
             if model not in _TRANSLATED or _TRANSLATED[model][0] != source:
@@ -58,6 +63,21 @@ def sample_pymc(
             observed={name: value.copy() for name, value in translated.observed.items()},
         )
         return sample_model(labelled, key, **options)
+
+
+def _check_not_centred(model: Any) -> None:
+    """Bambi corrects its intercepts only after its own sampling. Its PyMC model holds no sign of that."""
+    if "__obs__" not in model.coords or (bambi := sys.modules.get("bambi")) is None:
+        return
+    for owner in (each for each in gc.get_objects() if type(each) is bambi.Model):
+        if owner.backend and owner.backend.model is model:
+            parts = owner.conditional_parameters.values()
+            if not (owner.center_predictors and any(x.intercept_term and x.common_terms for x in parts)):
+                return
+    raise ValueError(
+        "This model was built by Bambi, which centres the predictors. Its intercept is not the one that "
+        "Bambi reports and predicts with. Make the bambi.Model with center_predictors=False, and keep it."
+    )
 
 
 @contextmanager
@@ -145,7 +165,19 @@ def _translate(model: Any) -> Model:
 
     discrete = {rv.name: _listed(rv) for rv in free if np.dtype(rv.dtype).kind != "f"}
     found = {name: np.array(value) for name, value in find_observations(model).items()}
-    return Model(evaluate, derive, init, discrete, {}, {}, found)
+    return Model(evaluate, derive, partial(_terms, weakref.ref(model)), init, discrete, {}, {}, found, {})
+
+
+def _terms(reference: Callable[[], Any], position: Named) -> dict[str, tuple[Any, Any]]:
+    import pytensor
+
+    model = reference()
+    variables = [*model.basic_RVs, *model.potentials]
+    with _interpreted(pytensor.config):
+        outputs = [*model.replace_rvs_by_values(variables), *model.logp(variables, sum=False)]
+        function = _in_jax(model, [model.rvs_to_values[rv] for rv in model.free_RVs], outputs)
+    found = jax.device_get(jax.jit(function)(*(position[rv.name] for rv in model.free_RVs)))
+    return {each.name: (found[k], found[len(variables) + k]) for k, each in enumerate(variables)}
 
 
 def _start(model: Any, init: Mapping[str, Any]) -> Named:
@@ -153,7 +185,12 @@ def _start(model: Any, init: Mapping[str, Any]) -> Named:
 
     with np.errstate(all="ignore"):
         point = make_initial_point_fn(model=model, overrides=dict(init), return_transformed=True)(0)
-    return {rv.name: np.asarray(point[model.rvs_to_values[rv].name]) for rv in model.free_RVs}
+    free = {rv.name: np.asarray(point[model.rvs_to_values[rv].name]) for rv in model.free_RVs}
+    for name, value in init.items():
+        if (outside := ~np.isfinite(free[name])).any():
+            entry = first_entry(name, outside if outside.shape == np.shape(value) else True, value)
+            raise ValueError(f"init[{name!r}] must lie inside the support of its prior, but {entry}.")
+    return free
 
 
 def _in_jax(model: Any, inputs: list[Any], outputs: list[Any]) -> Callable[..., Any]:

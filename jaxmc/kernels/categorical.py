@@ -37,10 +37,15 @@ class _Valued(SiteKernel):
             raise ValueError(f"values must be distinct numbers, but is {self.values!r}.")
         self._set(values=tuple(listed.tolist()))
 
+    def evaluate(self, free: PyTree) -> State:
+        """Under jit, `check` cannot refuse a position with other values, so its log density is NaN."""
+        state, known = super().evaluate(free), jnp.isin(free, self.options(free)).all()
+        return state._replace(log_density=jnp.where(known, state.log_density, jnp.nan))
+
     def options(self, position: Array) -> np.ndarray:
         """The values, with the position's dtype."""
         options = np.asarray(self.values).astype(position.dtype)
-        if not np.allclose(options, self.values):
+        if not np.allclose(options, self.values) or len(np.unique(options)) < len(options):
             raise TypeError(f"A position of dtype {position.dtype} cannot hold the values {self.values[:8]}.")
         return options
 

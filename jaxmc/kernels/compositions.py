@@ -11,10 +11,10 @@ import numpy as np
 
 from jaxmc.core import arguments
 from jaxmc.core.composite import Composite, Report
-from jaxmc.core.kernel import Kernel
+from jaxmc.core.kernel import Kernel, draw_step
 from jaxmc.core.module import PyTree, static
 from jaxmc.core.noise import Noise
-from jaxmc.core.state import Info, State, averaged, empty_info, merged
+from jaxmc.core.state import Info, State, averaged, empty_info, merged, select
 
 
 class Sequential(Composite):
@@ -40,18 +40,23 @@ class Sequential(Composite):
         state = super().evaluate(free)
         parts = [self.aim(index, state) for index in range(len(self.parts))]
         entered = (part.evaluate(self.enter(index, part, state).free) for index, part in enumerate(parts))
-        return state._replace(memory=tuple(map(Report.at, entered)))
+        reports = tuple(map(Report.at, entered))
+        refused = jnp.isnan(jnp.array([report.state.log_density for report in reports])).any()
+        return state._replace(log_density=jnp.where(refused, jnp.nan, state.log_density), memory=reports)
 
     def draw(self, key: jax.Array, state: State) -> Noise:
         choice, *keys = jax.random.split(key, len(self.parts) + 1)
         parts = zip(self.parts, keys, state.memory, strict=True)
-        own, shared = zip(*(part.draw(key, report.state) for part, key, report in parts), strict=True)
+        own, shared = zip(*(draw_step(part, key, report.state) for part, key, report in parts), strict=True)
         return Noise(own, (shared, self.sequence(choice)))
 
     def move(self, state: State, noise: Noise) -> tuple[State, Info]:
         shared, order = noise.shared
         moves = [partial(self._move_part, k, Noise(own, shared[k])) for k, own in enumerate(noise.own)]
-        state, total = in_order(order, moves, (state, empty_info(state)))
+        moved, total = in_order(order, moves, (state, empty_info(state)))
+        # A start that one part cannot take stays in view, where another part would hide it.
+        kept = select(jnp.isnan(state.log_density), state._replace(memory=None), moved._replace(memory=None))
+        state = kept._replace(memory=moved.memory)
         info = averaged(total, len(moves if order is None else order))
         return state, info._replace(energy=-state.log_density)
 
@@ -168,4 +173,5 @@ class Mixture(_Listed):
             raise ValueError(f"There are {len(self.parts)} kernels, but {len(self.weights)} weights.")
 
     def sequence(self, key: jax.Array) -> jax.Array | None:
-        return jax.random.categorical(key, jnp.log(self.weights), shape=(1,))
+        # A copy, since JAX would remember the precision in which it first saw the array.
+        return jax.random.categorical(key, jnp.log(self.weights.copy()), shape=(1,))

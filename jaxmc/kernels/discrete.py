@@ -17,6 +17,7 @@ from jaxmc.core.noise import Noise, step_key, uniforms
 from jaxmc.core.state import Info, State, averaged, empty_info, merged, typed
 from jaxmc.core.target import Target
 from jaxmc.core.tracing import trial
+from jaxmc.core.user_code import call
 
 CHECKED_STEPS = 16
 """The steps over which a user's `change` is compared with the log density before a run."""
@@ -77,10 +78,10 @@ class SiteKernel(Kernel):
         if self.change is None:
             after = self.free_log_density(put(state.position, sites, values))
             return after - state.log_density, after
-        gain = jnp.asarray(self.change(state.position, *move, *self.args), state.log_density.dtype)
+        gain = jnp.asarray(call(self.change, state.position, *move, *self.args), state.log_density.dtype)
         if gain.shape:
             raise ValueError(f"change must return a scalar, but returned shape {gain.shape}.")
-        return gain, state.log_density + gain
+        return jnp.where(jnp.isnan(state.log_density), jnp.nan, gain), state.log_density + gain
 
     def attempt(
         self,

@@ -13,6 +13,7 @@ from jaxmc.core.module import Module, PyTree, Scalar, static
 from jaxmc.core.noise import Noise
 from jaxmc.core.state import Info, State, typed
 from jaxmc.core.target import Target
+from jaxmc.core.user_code import call
 from jaxmc.kernels.compositions import InTurn
 
 
@@ -156,7 +157,7 @@ class ExactDraw(Kernel):
         whole = position
         while isinstance(given, Given):
             whole, given = _with(given.position, given.name, whole), given.function
-        return arguments.like("A conditional draw", position, self.conditional(key, whole, *self.args))
+        return arguments.like("A conditional draw", position, call(self.conditional, key, whole, *self.args))
 
     def at(self, value: PyTree) -> State:
         """The state at a draw."""

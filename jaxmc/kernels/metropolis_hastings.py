@@ -11,6 +11,7 @@ from jaxmc.core import arguments
 from jaxmc.core.metropolis import MetropolisKernel, Proposal
 from jaxmc.core.module import PyTree, static
 from jaxmc.core.state import State
+from jaxmc.core.user_code import call
 
 
 class MetropolisHastings(MetropolisKernel):
@@ -45,11 +46,11 @@ class MetropolisHastings(MetropolisKernel):
 
     def sample(self, position: PyTree, key: jax.Array) -> PyTree:
         """A candidate."""
-        there = self.proposal(key, *(() if self.independent else (position,)))
+        there = call(self.proposal, key, *(() if self.independent else (position,)))
         return arguments.like("proposal", position, there)
 
     def surprise(self, destination: PyTree, origin: PyTree) -> Any:
         """Minus the log density of a proposal."""
         if self.log_proposal is None:
             return 0.0
-        return -jnp.sum(self.log_proposal(destination, *(() if self.independent else (origin,))))
+        return -jnp.sum(call(self.log_proposal, destination, *(() if self.independent else (origin,))))

@@ -12,6 +12,7 @@ from jaxmc.core.metropolis import MetropolisKernel, Proposal
 from jaxmc.core.module import PyTree
 from jaxmc.core.noise import Noise
 from jaxmc.core.state import State, select
+from jaxmc.core.user_code import call
 from jaxmc.kernels.discrete import choose
 
 
@@ -51,7 +52,7 @@ class Neighbours(MetropolisKernel):
 
     def around(self, position: PyTree) -> tuple[PyTree, jax.Array]:
         """What `neighbours` returns, checked."""
-        found = self.neighbours(position)
+        found = call(self.neighbours, position)
         if not isinstance(found, tuple) or len(found) != 2 or np.ndim(found[1]) != 1:
             raise TypeError(
                 "neighbours must return a pair: the stacked candidates, and a vector of booleans."

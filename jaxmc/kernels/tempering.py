@@ -12,7 +12,7 @@ from jaxmc.core import arguments
 from jaxmc.core.bridge import Gaussian, at_temperature, bridge
 from jaxmc.core.composite import Composite, Report
 from jaxmc.core.estimate import Estimate
-from jaxmc.core.kernel import Kernel
+from jaxmc.core.kernel import Kernel, draw_step
 from jaxmc.core.metropolis import Proposal, metropolis
 from jaxmc.core.module import Array, PyTree, static
 from jaxmc.core.noise import Noise, normals
@@ -172,7 +172,7 @@ class ParallelTempering(Composite):
     def draw(self, key: jax.Array, state: State) -> Noise:
         batch, keys = state.log_density.shape, jax.random.split(key, len(self.parts) + 1)
         size = arguments.tree_size(state.free) // state.log_density.size
-        each_rung = jax.vmap(lambda part, *rest: part.draw(*rest), (0, 0, len(batch)), Noise(len(batch), 0))
+        each_rung = jax.vmap(draw_step, (0, 0, len(batch)), Noise(len(batch), 0))
         rungs = each_rung(self._stacked(), keys[1:], state.memory.reports.state)
         normal, numbers = normals(keys[0], batch, size, len(self.parts), state.log_density.dtype)
         return Noise((rungs.own, normal, jnp.moveaxis(numbers, 0, -1)), rungs.shared)

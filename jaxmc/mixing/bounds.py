@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import jax
 import numpy as np
+from jax.typing import DTypeLike
 
 from jaxmc.core import arguments
 from jaxmc.core.estimate import Estimate
@@ -85,6 +86,7 @@ def mixing_time(
     lag: int | None = None,
     num_pairs: int | None = None,
     max_steps: int = MAX_STEPS,
+    dtype: DTypeLike = np.float64,
 ) -> MixingBound:
     """Bound how far chains of `kernel` are from its target at each step, in total variation.
 
@@ -95,8 +97,12 @@ def mixing_time(
         lag: By default, trial runs choose one that makes the bound tight.
         num_pairs: By default the number of starts, and at least 1,024.
         max_steps: The most coupled steps. Pairs that have not met by then give a `SamplingWarning`.
+        dtype: As for `sample`.
     """
-    pairs, eps = Pairs(kernel, starts, key, num_pairs, max_steps), float(arguments.fraction("eps", eps))
+    pairs, eps = (
+        Pairs(kernel, starts, key, num_pairs, max_steps, dtype),
+        float(arguments.fraction("eps", eps)),
+    )
     _check_eps(eps, pairs.count)
     lag, times = pairs.choose_lag() if lag is None else (arguments.count("lag", lag), None)
     bound = MixingBound(pairs.run(Window(lag))[0] if times is None else times, lag, eps)
@@ -115,6 +121,7 @@ def unbiased(
     num_steps: int | None = None,
     num_pairs: int | None = None,
     max_steps: int = MAX_STEPS,
+    dtype: DTypeLike = np.float64,
 ) -> Estimate:
     """The mean of `f(position)` under the target, free of bias from the starts (Jacob, O'Leary and Atchadé).
 
@@ -128,7 +135,7 @@ def unbiased(
     The other arguments are those of `mixing_time`. A pair that never meets is a RuntimeError.
     """
     arguments.function("f", f)
-    pairs = Pairs(kernel, starts, key, num_pairs, max_steps, f)
+    pairs = Pairs(kernel, starts, key, num_pairs, max_steps, dtype, f)
     burn_in, times = pairs.choose_lag() if burn_in is None else (arguments.count("burn_in", burn_in, 0), None)
     if times is None:
         length = max(SPAN * burn_in, 1) if num_steps is None else arguments.count("num_steps", num_steps)

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxmc.core.composite import Composite
-from jaxmc.core.kernel import Kernel
+from jaxmc.core.kernel import Kernel, overrides_step
 from jaxmc.core.module import Array, PyTree
 from jaxmc.core.noise import Noise
 from jaxmc.core.state import Info, State, select
@@ -48,12 +48,25 @@ def couplable(kernel: Kernel) -> Kernel:
     """`kernel` in the form that `Coupling` takes."""
     if isinstance(kernel, Chain):
         return Rows.of(kernel)
+    check_separable(kernel)
     for part in elementary(kernel):
         if part.ensemble or isinstance(part, Composite):
             raise TypeError(
                 f"{type(part).__name__} cannot be coupled: its next move depends on more than one position."
             )
     return kernel
+
+
+def check_separable(kernel: Kernel) -> None:
+    """Refuse a kernel whose moves, taken one by one, are not its step."""
+    elementary(kernel)  # It refuses what is not a kernel.
+    if overrides_step(kernel):
+        raise TypeError(
+            f"{type(kernel).__name__} overrides step, so the moves that it inherits do not describe it. "
+            "Override propose or update instead, or make it a subclass of jaxmc.Kernel."
+        )
+    for part in kernel.parts if isinstance(kernel, Sequential) else ():
+        check_separable(part)
 
 
 def elementary(kernel: Kernel) -> list[Kernel]:

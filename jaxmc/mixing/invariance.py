@@ -5,12 +5,14 @@ from dataclasses import dataclass
 import jax
 import numpy as np
 import scipy
+from jax.typing import DTypeLike
 
 from jaxmc.adapt.window import flatten_chains
 from jaxmc.core import arguments
 from jaxmc.core.kernel import Kernel
 from jaxmc.core.module import PyTree
-from jaxmc.core.run import run, start
+from jaxmc.core.precision import working_in
+from jaxmc.core.run import in_working_precision, run, start
 from jaxmc.diagnostics.names import Names
 
 FALSE_ALARM = 1e-4
@@ -46,17 +48,22 @@ class Invariance:
         return self.problem is None
 
 
-def check_invariance(kernel: Kernel, positions: PyTree, *, key: jax.Array, num_steps: int = 8) -> Invariance:
+def check_invariance(
+    kernel: Kernel, positions: PyTree, *, key: jax.Array, num_steps: int = 8, dtype: DTypeLike = np.float64
+) -> Invariance:
     """Test `kernel` from independent, exact draws of its target, stacked on a leading axis.
 
     A right kernel, however slow, carries as many chains across any boundary as it carries back. 100,000
     draws show an error of about a percent. This does not show that the kernel can reach every state.
+    `dtype` is as for `sample`.
     """
     rng, num_steps = arguments.generator(key), arguments.count("num_steps", num_steps)
-    _, before, _ = start(kernel, positions, None)
-    after = run(kernel, positions, key=key, num_steps=num_steps, thin=num_steps).state
-    in_support = np.isfinite(after.log_density).all()
-    fresh = start(kernel, after.position, None)[1].log_density if in_support else np.nan
+    with working_in(dtype):
+        kernel, positions = in_working_precision(kernel, positions)
+        before = jax.device_get(start(kernel, positions, None)[1])
+        after = jax.device_get(run(kernel, positions, key=key, num_steps=num_steps, thin=num_steps).state)
+        in_support = np.isfinite(after.log_density).all()
+        fresh = np.asarray(start(kernel, after.position, None)[1].log_density if in_support else np.nan)
     points = np.stack([flatten_chains(state.position) for state in (before, after)]).astype(float)
     moved = (points[0] != points[1]).any(1)
 

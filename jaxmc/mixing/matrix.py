@@ -14,18 +14,22 @@ import scipy
 
 from jaxmc.adapt.window import flatten_chains
 from jaxmc.core.arguments import is_traced, tree_size
+from jaxmc.core.callbacks import as_bytes, from_bytes
+from jaxmc.core.host import is_tracing
 from jaxmc.core.kernel import Kernel
 from jaxmc.core.memory import check_fits
 from jaxmc.core.module import Array, PyTree
 from jaxmc.core.noise import step_key
+from jaxmc.core.precision import snapshot
 from jaxmc.core.program import compiled
 from jaxmc.core.run import with_chain_axis
 from jaxmc.core.state import State
+from jaxmc.core.tracing import trial
 from jaxmc.finite.backend import constant
 from jaxmc.finite.chain import MarkovChain
 from jaxmc.kernels.compositions import Mixture, Sequential
 from jaxmc.kernels.discrete import SiteKernel
-from jaxmc.mixing.coupling import elementary
+from jaxmc.mixing.coupling import check_separable
 from jaxmc.mixing.outcomes import outcomes
 
 MOST_DENSE = 4096
@@ -49,17 +53,17 @@ def transition_matrix(kernel: Kernel, space: PyTree) -> MarkovChain:
 
     A state's label is its position if that is one number, and otherwise the tuple of its entries.
     """
-    elementary(kernel)  # It refuses what is not a kernel.
+    check_separable(kernel)
     if is_traced(space):
         raise TypeError("space must be known, since it sets the shape of the matrix. Make it with NumPy.")
     given = jax.tree.map(np.asarray, space, is_leaf=lambda node: isinstance(node, list | range))
     given = with_chain_axis(given)
     # As one program: run as it is, a log density would compile each of its operations apart.
-    log_densities = compiled(jax.vmap(kernel.free_log_density))
-    traced = is_traced((kernel, log_densities(kernel.as_arrays("space", given))))
+    heights_now = compiled(jax.vmap(kernel.free_log_density))
+    traced = is_tracing() and is_traced((kernel, heights_now(kernel.as_arrays("space", given))))
     with nullcontext() if traced else jax.enable_x64(True):
-        space = kernel.as_arrays("space", given)
-        heights = constant(log_densities(space))
+        kernel, space = snapshot(kernel, floats=not traced, integers=False), kernel.as_arrays("space", given)
+        heights = constant(compiled(jax.vmap(kernel.free_log_density))(space))
         if not is_traced(heights):
             if not np.isfinite(heights).any():
                 raise ValueError("log_density is not finite anywhere in space.")
@@ -67,6 +71,7 @@ def transition_matrix(kernel: Kernel, space: PyTree) -> MarkovChain:
         listing = _Listing(kernel, space, traced)
         matrix = listing.matrix(kernel, (), space)
         if not traced:
+            trial(kernel, _row(space, 0), None).check_indices(kernel, space, None)
             listing.compare(matrix)
             matrix = (matrix.toarray() if listing.size <= MOST_DENSE else matrix).astype(heights.dtype)
     labels = [row[0] if len(row) == 1 else tuple(row) for row in flatten_chains(space).tolist()]
@@ -151,7 +156,13 @@ class _Listing:
         rows, chances = np.arange(self.size).repeat(chances.shape[1]), chances.ravel()
         if is_traced(positions):
             shape = jax.ShapeDtypeStruct(rows.shape, np.int32)
-            columns = jax.pure_callback(self._find, shape, positions, vmap_method="sequential")
+            dtypes = jax.tree.map(lambda leaf: leaf.dtype, positions)
+            columns = jax.pure_callback(
+                lambda words: self._find(jax.tree.map(from_bytes, words, dtypes)),
+                shape,
+                jax.tree.map(as_bytes, positions),
+                vmap_method="sequential",
+            )
         else:
             columns = self._find(positions)
             if (lost := np.flatnonzero((columns < 0) & (constant(chances) > 0))).size:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 from jaxmc.core import arguments
 from jaxmc.core.host import CHUNK_SECONDS
@@ -15,8 +16,10 @@ from jaxmc.core.kernel import Kernel
 from jaxmc.core.memory import check_fits, tree_bytes
 from jaxmc.core.module import Array, PyTree
 from jaxmc.core.noise import step_key
-from jaxmc.core.run import start
+from jaxmc.core.precision import working_in
+from jaxmc.core.run import in_working_precision, start
 from jaxmc.core.state import State, select
+from jaxmc.core.user_code import call
 from jaxmc.mixing.coupling import couplable, coupled_step, forgetful, have_met
 
 LEAST_PAIRS = 1024
@@ -51,12 +54,15 @@ class Pairs:
         key: jax.Array,
         num_pairs: int | None,
         max_steps: int,
+        dtype: DTypeLike,
         f: Any = None,
     ) -> None:
-        self._rng, self._f = arguments.generator(key), f
+        self._rng, self._f, self._dtype = arguments.generator(key), f, dtype
         self.max_steps = arguments.count("max_steps", max_steps)
-        self._kernel = jax.device_put(couplable(kernel))
-        _, states, self._trial = start(kernel, starts, f)
+        with working_in(dtype):
+            kernel, starts = in_working_precision(kernel, starts)
+            self._kernel = jax.device_put(couplable(kernel))
+            _, states, self._trial = start(kernel, starts, f)
         self._states = jax.device_get(forgetful(kernel, states))
         num_starts = len(states.log_density)
         num_pairs = max(num_starts, LEAST_PAIRS) if num_pairs is None else num_pairs
@@ -84,16 +90,17 @@ class Pairs:
         leader, follower = (jax.tree.map(lambda leaf, own=own: leaf[own], self._states) for own in rows)
 
         def zeros(value: Any) -> np.ndarray:
-            return np.zeros((self.count, *value.shape), jnp.result_type(value, jnp.float32))
+            return np.zeros((self.count, *value.shape), self._dtype)
 
         f, version = self._f, self._trial.version
         total = None if f is None else jax.tree.map(zeros, self._trial.draw)
         progress = _Progress(leader, follower, np.full(self.count, -1, np.int32), total)
         done, length, limit = 0, 16, max(window.lag + self.max_steps, window.last) + 1
-        while done < limit and (done <= window.last or np.min(progress.meeting) < 0):
+        while done < limit and (done <= window.last or np.asarray(progress.meeting).min() < 0):
             began, stop = time.perf_counter(), min(done + length, limit)
-            progress = _advance(self._kernel, progress, words, window, done, stop, f, version)
-            progress.meeting.block_until_ready()
+            with working_in(self._dtype):
+                progress = _advance(self._kernel, progress, words, window, done, stop, f, version)
+                progress.meeting.block_until_ready()
             done, length = stop, length * (2 if time.perf_counter() - began < CHUNK_SECONDS else 1)
         meeting = np.asarray(progress.meeting)
         return np.where(meeting < 0, np.inf, meeting), jax.device_get(progress.total)
@@ -127,7 +134,7 @@ def _advance(
                 term += jnp.where(corrections > 0, corrections.astype(total.dtype) * (ours - theirs), 0)
                 return total + term / jnp.asarray(last - first + 1, total.dtype)
 
-            total = jax.tree.map(add, total, f(leader.position), f(follower.position))
+            total = jax.tree.map(add, total, call(f, leader.position), call(f, follower.position))
         leader, moved = coupled_step(kernel, leader, follower, step_key(words, time))
         return _Progress(leader, select(time >= lag, moved, follower), meeting, total)
 

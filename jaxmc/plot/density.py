@@ -8,8 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from matplotlib.axes import Axes
 
-from jaxmc.core.arguments import precision_of, tree_size
+from jaxmc.core.arguments import tree_size
 from jaxmc.core.module import PyTree
+from jaxmc.core.precision import precision_of
 from jaxmc.core.target import Target
 from jaxmc.inference.result import Result
 from jaxmc.plot.bins import Span

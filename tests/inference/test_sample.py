@@ -82,10 +82,6 @@ def test_a_kernel_keeps_its_own_args():
     assert_follows(sample(centred, 0.0, kernel=jaxmc.MALA(centred, args=(5.0,))).draws, stats.norm(5))
 
 
-def test_float32_stays_float32_when_float64_is_on(float64):
-    assert sample(lambda x: normal(x - np.ones(3)), INIT.astype(np.float32)).draws.dtype == np.float32
-
-
 def test_refitting_on_new_data_compiles_once(compilations):
     def log_density(mean, data):
         return normal(data - mean)
@@ -149,7 +145,7 @@ def branching(x):
             ValueError,
             r"it is nan.*args\[0\]\['y'\] holds a NaN",
         ),
-        ({"args": ("label",)}, TypeError, r"args\[0\] must be an array"),
+        ({"args": (object(),)}, TypeError, r"args\[0\] must be an array"),
         ({"init": {"a": np.nan}}, ValueError, r"init\['a'\] must be finite"),
         ({"init": "zero"}, TypeError, "init must hold real numbers"),
         ({"init": np.zeros(3, np.float16)}, TypeError, "float32, float64"),

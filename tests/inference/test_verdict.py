@@ -1,6 +1,5 @@
 """`converged`, `problems` and the summary."""
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -76,11 +75,11 @@ def test_many_short_chains_that_remember_their_starts_fail():
     assert "rhat" in problems
 
 
-def test_a_model_that_cannot_move_to_float64_says_so():
-    def log_density(x):
-        return jax.lax.scan(lambda total, term: (total + term, None), np.float32(-1e8), -0.5 * x**2)[0]
-
-    assert "float32" in problems_of(log_density, np.zeros(2), num_draws=100, num_warmup=50)[1]["precision"]
+def test_float32_that_cannot_resolve_the_density_says_so():
+    options = {"num_draws": 100, "num_warmup": 50, "dtype": np.float32}
+    assert (
+        "leave out dtype=" in problems_of(lambda x: normal(x) - 1e8, np.zeros(2), **options)[1]["precision"]
+    )
 
 
 def test_mass_that_even_float64_rounds_onto_a_bound_is_reported():

@@ -42,6 +42,7 @@ def test_loo_of_a_posterior_is_the_exact_one(result):
 def test_the_statistics_have_their_standard_names(result):
     found = result.to_arviz(log_likelihood=False).sample_stats
     names = {"lp", "acceptance_rate", "step_size", "n_steps", "tree_depth", "diverging", "energy"}
+    names.add("reached_max_treedepth")
     assert set(found.data_vars) == names and found["diverging"].dtype == bool
     assert np.all(
         (2 ** (found["tree_depth"] - 1) <= found["n_steps"]) & (found["n_steps"] < 2 ** found["tree_depth"])
@@ -117,7 +118,7 @@ def test_a_missing_package_gets_its_install_command(result, monkeypatch):
     from jaxmc.interop.pymc import sample_pymc
 
     for package, call in {
-        "arviz": lambda: result.to_arviz(),
+        "xarray": lambda: result.to_arviz(),
         "pandas": lambda: result.summary(show=False).to_pandas(),
         "numpyro": lambda: sample_numpyro(normal, key=None),
         "pymc": lambda: sample_pymc(key=None),
@@ -135,3 +136,11 @@ def test_importing_loads_no_optional_package():
         f"assert not (loaded := set({optional.split()}) & set(sys.modules)), loaded"
     )
     assert subprocess.run([sys.executable, "-c", program], cwd=Path(__file__).parents[2]).returncode == 0
+
+
+def test_only_hamiltonian_kernels_export_an_energy_and_nuts_its_depth_limit():
+    assert "energy" not in sample(normal, 0.0, kernel=jaxmc.RandomWalk(normal)).to_arviz().sample_stats
+    for depth, reached in ((2, 1), (10, 0)):
+        kernel = jaxmc.NUTS(normal, 0.3, max_depth=depth)
+        found = sample(normal, np.zeros(5), kernel=kernel, num_warmup=0, thin=2).to_arviz().sample_stats
+        assert float(found["reached_max_treedepth"].mean()) == pytest.approx(reached, abs=0.05)

@@ -4,8 +4,9 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 import pytest
-from numpyro.contrib.control_flow import scan
+from numpyro.contrib.control_flow import cond, scan
 from numpyro.infer import MCMC, NUTS
+from numpyro.infer.reparam import LocScaleReparam
 from scipy import stats
 
 import jaxmc
@@ -151,3 +152,77 @@ def test_a_result_extends_resumes_and_is_stored_with_its_labels(tmp_path):
     np.testing.assert_allclose(
         loaded.to_arviz().posterior["scaled"].sel(town="b"), 3 * loaded.draws["level"][..., 1], 1e-6
     )
+
+
+@pytest.mark.parametrize("flow", ["scan", "cond"])
+def test_a_subsampling_plate_inside_control_flow_is_refused(flow):
+    def model():
+        mean = numpyro.sample("mean", dist.Normal())
+
+        def observe(carry, _=None):
+            with numpyro.plate("rows", 20, subsample_size=5) as rows:
+                numpyro.sample("y", dist.Normal(mean), obs=jnp.arange(20.0)[rows])
+            return carry, None
+
+        scan(observe, 0.0, None, length=2) if flow == "scan" else cond(True, observe, observe, 0.0)
+
+    with pytest.raises(ValueError, match="Remove subsample_size"):
+        sample_numpyro(model, **OPTIONS)
+
+
+def test_a_plate_names_its_own_axis():
+    @numpyro.handlers.reparam(config={"x": LocScaleReparam(0)})
+    def model():
+        with numpyro.plate("group", 3):
+            x = numpyro.sample("x", dist.Normal(jnp.zeros(3)).to_event(1))
+            numpyro.deterministic("pair", x[:, :2])
+            numpyro.deterministic("unclear", x.T)
+        with numpyro.plate("row", 3, dim=-2), numpyro.plate("column", 3, dim=-1):
+            numpyro.sample("y", dist.Normal(x), obs=np.arange(3.0))
+
+    tree = sample_numpyro(model, **OPTIONS).to_arviz()
+    assert tree.posterior["x"].dims[2:] == ("group", "x_dim_1")
+    assert tree.posterior["pair"].dims[2:] == ("group", "pair_dim_1")
+    assert "group" not in tree.posterior["unclear"].dims
+    assert tree.log_likelihood["y"].dims[2:] == ("row", "column")
+    assert tree.observed_data["y"].dims == ("column",)
+
+
+@pytest.mark.filterwarnings("ignore:Out-of-support")
+@pytest.mark.parametrize(
+    ("family", "data", "entry"),
+    [
+        (dist.Normal, [0.0, np.nan], r"y\[1\] is nan"),
+        (dist.Poisson, [[3, 1], [-1, 2]], r"y\[1, 0\] is -1"),
+        (dist.Bernoulli, [1, 2, 2], r"y\[1\] is 2, and 1 more"),
+    ],
+)
+def test_impossible_data_are_named(family, data, entry):
+    def model(data):
+        numpyro.sample("y", family(numpyro.sample("p", dist.Beta(1, 1))), obs=data)
+
+    with pytest.raises(ValueError, match=entry):
+        sample_numpyro(model, np.array(data), **OPTIONS)
+
+
+def test_the_entry_of_a_start_outside_the_support_is_named():
+    def model():
+        numpyro.sample("sd", dist.HalfNormal().expand([3]))
+
+    with pytest.raises(ValueError, match=r"sd\[2\] is -1"):
+        sample_numpyro(model, init={"sd": np.array([1.0, 1, -1])}, **OPTIONS)
+
+
+def test_a_model_whose_scan_starts_from_float32_data():
+    data = jnp.array([0.5, 1.0, 2.0])
+
+    def model():
+        drift = numpyro.sample("drift", dist.Normal())
+
+        def step(last, y):
+            numpyro.sample("y", dist.Normal(last + drift), obs=y)
+            return last + drift, None
+
+        scan(step, data[0] - 0.5, data)
+
+    assert_follows(sample_numpyro(model, **OPTIONS).draws["drift"], stats.norm(8.5 / 15, 15**-0.5))

@@ -3,8 +3,10 @@ import gc
 import os
 import weakref
 
+import bambi
 import jax
 import numpy as np
+import pandas as pd
 import pymc as pm
 import pytensor
 import pytest
@@ -107,7 +109,7 @@ def test_discrete_latent_variables_are_sampled_and_impossible_parameters_have_no
         (lambda: None, {}, "nothing to sample"),
         (lambda: pm.Normal("x"), {"draws": 10}, "draws= is not an option"),
         (lambda: pm.Normal("x"), {"init": "jitter"}, "init must be a dictionary"),
-        (lambda: pm.HalfNormal("x"), {"init": {"x": -1}}, "must be finite"),
+        (lambda: pm.HalfNormal("x"), {"init": {"x": -1}}, "support of its prior, but x is -1"),
     ],
 )
 def test_mistakes_are_explained(build, options, message):
@@ -120,3 +122,39 @@ def test_mistakes_are_explained(build, options, message):
 def test_a_model_is_needed():
     with pytest.raises(TypeError, match="with block"):
         sample_pymc(**OPTIONS)
+
+
+def test_groups_coded_from_one_are_refused():
+    with pm.Model() as model:
+        pm.Normal("y", pm.Normal("x", shape=3)[pm.Data("group", [1, 2, 3])], observed=np.ones(3))
+    with pytest.raises(IndexError, match="Index 3 is out of range for an axis of size 3"):
+        sample_pymc(model, **OPTIONS)
+
+
+@pytest.mark.parametrize(
+    ("build", "init", "entry"),
+    [
+        (lambda p: pm.Poisson("y", p, observed=[3, -1]), None, r"y\[1\] is -1"),
+        (lambda p: pm.Bernoulli("y", p, observed=[1, 2, 2]), None, r"y\[1\] is 2, and 1 more"),
+        (lambda p: pm.Normal("y", p * np.array([1, np.nan]), observed=[1, 5]), None, r"y\[1\] is 5.*NaN"),
+        (lambda p: pm.HalfNormal("sd", shape=2), {"sd": np.array([1, -1])}, r"sd\[1\] is -1"),
+    ],
+)
+def test_impossible_data_and_starts_are_named(build, init, entry):
+    with pm.Model() as model:
+        build(pm.Beta("p", 1, 1))
+    with pytest.raises(ValueError, match=entry):
+        sample_pymc(model, init=init, **OPTIONS)
+
+
+def test_a_bambi_model_is_sampled_only_if_its_intercept_is_the_reported_one():
+    x = np.linspace(2, 6, 40)
+    table = pd.DataFrame({"x": x, "y": 2 + 0.5 * x + np.random.default_rng(0).normal(0, 0.5, 40)})
+    centred, plain = (bambi.Model("y ~ x", table, center_predictors=each) for each in (True, False))
+    centred.build(), plain.build()
+    with pytest.raises(ValueError, match="center_predictors=False"):
+        sample_pymc(centred.backend.model, **OPTIONS)
+    tree = sample_pymc(plain.backend.model, **OPTIONS).to_arviz()
+    assert float(plain.predict(tree, inplace=False).posterior["mu"].mean()) == pytest.approx(
+        table.y.mean(), 0.01
+    )

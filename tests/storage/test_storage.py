@@ -257,7 +257,7 @@ def test_a_time_budget_ends_a_run_with_its_draws(tmp_path):
 
 def test_draws_too_many_for_memory_go_to_disk(tmp_path, monkeypatch):
     whole = fitted(target_ess=20_000)
-    monkeypatch.setattr("jaxmc.core.memory._total", lambda: 10**5)
+    monkeypatch.setattr("jaxmc.core.memory.memory_bytes", lambda: 10**5)
     with pytest.raises(MemoryError, match=r"thin=.*record=.*spill="):
         fitted(target_ess=20_000)
     spilled = fitted(target_ess=20_000, spill=tmp_path)

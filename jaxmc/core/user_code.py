@@ -1,0 +1,41 @@
+"""The one way in which jaxmc calls a user's function."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+
+from jaxmc.core.constants import fresh_constants
+from jaxmc.core.module import PyTree
+from jaxmc.core.widening import FLOATS, in_float64
+
+_JITTED = type(jax.jit(abs))
+
+
+def call(function: Callable[..., PyTree], *inputs: PyTree) -> PyTree:
+    """`function(*inputs)`, on the present values of what it closes over, and with no loss of precision.
+
+    In 64-bit mode, unless it is given float32, it is evaluated in float64 throughout.
+    """
+    while isinstance(function, _JITTED):  # Its last trace may hold old data.
+        function = function.__wrapped__  # type: ignore[attr-defined]
+    leaves, structure = jax.tree.flatten((function, inputs))
+    traced = [k for k, leaf in enumerate(leaves) if isinstance(leaf, jax.core.Tracer)]
+
+    def of_tracers(values: Sequence[Any]) -> PyTree:
+        given = dict(zip(traced, values, strict=True))
+        function, inputs = jax.tree.unflatten(
+            structure, [given.get(k, leaf) for k, leaf in enumerate(leaves)]
+        )
+        return function(*inputs)
+
+    # Over many chains, a GPU would otherwise multiply float32 matrices to ten bits, and bias the target.
+    with jax.default_matmul_precision(jax.default_matmul_precision.value or "highest"), fresh_constants():
+        if not jax.enable_x64.value or any(map(_is_narrow, leaves)):
+            return function(*inputs)
+        results = in_float64(of_tracers, [leaves[k] for k in traced]) if traced else function(*inputs)
+        return jax.tree.map(lambda x: x.astype(FLOATS[x.dtype]) if _is_narrow(x) else x, results)
+
+
+def _is_narrow(leaf: Any) -> bool:
+    return not callable(leaf) and getattr(leaf, "dtype", None) in FLOATS
