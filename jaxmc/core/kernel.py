@@ -10,6 +10,7 @@ from jaxmc.core.module import PyTree
 from jaxmc.core.noise import Noise, chain_keys
 from jaxmc.core.state import Info, State
 from jaxmc.core.target import Target
+from jaxmc.core.user_code import faithfully
 
 
 class Kernel(Target):
@@ -31,6 +32,7 @@ class Kernel(Target):
     ensemble: ClassVar[bool] = False
     """Whether the chains move by looking at each other, so that `step` takes all their states at once."""
 
+    @faithfully()
     def init(self, position: PyTree) -> State:
         """The state of one chain at `position`."""
         return self.evaluate(self.unconstrain(self.as_arrays("position", position)))
@@ -41,6 +43,7 @@ class Kernel(Target):
             return self.state_at(free, *self.value_and_gradient(free))
         return self.state_at(free, self.free_log_density(free))
 
+    @faithfully()
     def __call__(self, state: State, key: jax.Array) -> State:
         return self.step(state, key)[0]
 
@@ -90,16 +93,25 @@ class Kernel(Target):
         return self.replace(log_density=target.log_density, args=target.args, constraints=target.constraints)
 
 
+def is_users(kernel: Kernel) -> bool:
+    """Whether it, or a part of it, is of a class from outside jaxmc."""
+    return not type(kernel).__module__.startswith("jaxmc.") or any(
+        map(is_users, getattr(kernel, "parts", ()))
+    )
+
+
 def overrides_step(kernel: Kernel) -> bool:
     """Whether it has a `step` of its own on top of a `move`, so that `move` alone is not the kernel."""
     return type(kernel).step is not Kernel.step and type(kernel).move is not Kernel.move
 
 
+@faithfully()
 def draw_step(kernel: Kernel, key: jax.Array, state: State) -> Noise:
     """The noise for `take_step`."""
     return (Kernel if overrides_step(kernel) else type(kernel)).draw(kernel, key, state)
 
 
+@faithfully()
 def take_step(kernel: Kernel, state: State, noise: Noise) -> tuple[State, Info]:
     """The kernel's `step`, by way of `move` where the two are the same."""
     return kernel.step(state, noise.own) if overrides_step(kernel) else kernel.move(state, noise)

@@ -3,11 +3,11 @@
 import jax
 import jax.numpy as jnp
 
-from jaxmc.core.composite import Composite
-from jaxmc.core.kernel import Kernel
+from jaxmc.core.kernel import Kernel, is_users
 from jaxmc.core.module import PyTree
 from jaxmc.core.noise import chain_keys, step_key
 from jaxmc.core.state import State, select
+from jaxmc.core.user_code import faithfully
 
 HANDICAP = 30.0
 """A trial step starts this far below the true log density, so that nearly any proposal is accepted."""
@@ -27,17 +27,13 @@ def resumed(kernel: Kernel, old: State, positions: PyTree) -> State:
     if _layout(old.memory) == _layout(states.memory):
         states = states._replace(memory=old.memory)
     cached = old.log_density, old.gradient
-    if _is_users(kernel) and _layout(cached) == _layout(fresh := (states.log_density, states.gradient)):
+    if is_users(kernel) and _layout(cached) == _layout(fresh := (states.log_density, states.gradient)):
         log_density, gradient = select(_keeps_an_estimate(kernel, states), cached, fresh)
         states = states._replace(log_density=log_density, gradient=gradient)
     return states
 
 
-def _is_users(kernel: Kernel) -> bool:
-    parts = kernel.parts if isinstance(kernel, Composite) else ()
-    return not type(kernel).__module__.startswith("jaxmc.") or any(map(_is_users, parts))
-
-
+@faithfully()
 def _keeps_an_estimate(kernel: Kernel, states: State) -> jax.Array:
     """Whether a step leaves a log density that is not that of its position, as pseudo-marginal moves do."""
     key = step_key(jnp.zeros(2, jnp.uint32), 0)

@@ -12,7 +12,7 @@ from jaxmc.core import arguments
 from jaxmc.core.constraints import Constraint
 from jaxmc.core.module import Module, PyTree
 from jaxmc.core.state import State
-from jaxmc.core.user_code import call
+from jaxmc.core.user_code import call, faithfully
 
 
 class NotDifferentiableError(TypeError):
@@ -66,6 +66,7 @@ class Target(Module):
         """The constraint of each leaf of `position`."""
         return _match(self.constraints, position, "")
 
+    @faithfully()
     def unconstrain(self, position: PyTree) -> PyTree:
         """Map a position on the user's scale to free coordinates."""
         named, structure = jax.tree.flatten_with_path(position)
@@ -78,6 +79,7 @@ class Target(Module):
             free.append(leaf if constraint is None else constraint.unconstrain(leaf))
         return jax.tree.unflatten(structure, free)
 
+    @faithfully()
     def constrain(self, free: PyTree) -> tuple[PyTree, Any]:
         """Map free coordinates to the user's scale. Also return the log Jacobian."""
         leaves, structure = jax.tree.flatten(free)

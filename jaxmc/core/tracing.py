@@ -11,10 +11,10 @@ import numpy as np
 from jaxmc.core.arguments import is_traced, raw
 from jaxmc.core.dependence import has_fixed_cost, held_numbers, largest_array
 from jaxmc.core.indexing import check_indices, has_indices
-from jaxmc.core.kernel import Kernel
+from jaxmc.core.kernel import Kernel, is_users
 from jaxmc.core.module import Held, Module, PyTree, static
 from jaxmc.core.target import Target
-from jaxmc.core.user_code import call
+from jaxmc.core.user_code import call, faithfully
 
 _ADDRESS = "0x[0-9a-f]+"
 
@@ -73,10 +73,11 @@ def trial(kernel: Kernel, position: PyTree, record: Callable[[PyTree], PyTree] |
             )
     culprit = "log_density"
 
+    @faithfully()
     def everything(kernel: Kernel, position: PyTree, key: jax.Array) -> PyTree:
         nonlocal culprit
         kernel.free_log_density(kernel.unconstrain(position))
-        if not kernel.continuous:
+        if not kernel.continuous or (is_users(kernel) and not kernel.ensemble):
             culprit = "The kernel's move"
             kernel.step(kernel.init(position), jax.random.wrap_key_data(key, impl="threefry2x32"))
         culprit = "record"

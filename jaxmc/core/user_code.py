@@ -1,6 +1,7 @@
 """The one way in which jaxmc calls a user's function."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import jax
@@ -29,12 +30,19 @@ def call(function: Callable[..., PyTree], *inputs: PyTree) -> PyTree:
         )
         return function(*inputs)
 
-    # Over many chains, a GPU would otherwise multiply float32 matrices to ten bits, and bias the target.
-    with jax.default_matmul_precision(jax.default_matmul_precision.value or "highest"), fresh_constants():
+    with faithfully():
         if not jax.enable_x64.value or any(map(_is_narrow, leaves)):
             return function(*inputs)
         results = in_float64(of_tracers, [leaves[k] for k in traced]) if traced else function(*inputs)
         return jax.tree.map(lambda x: x.astype(FLOATS[x.dtype]) if _is_narrow(x) else x, results)
+
+
+@contextmanager
+def faithfully() -> Iterator[None]:
+    """The context of any code that a user may have written, such as a kernel's step or a constraint."""
+    # Over many chains, a GPU would otherwise multiply float32 matrices to ten bits, and bias the target.
+    with jax.default_matmul_precision(jax.default_matmul_precision.value or "highest"), fresh_constants():
+        yield
 
 
 def _is_narrow(leaf: Any) -> bool:

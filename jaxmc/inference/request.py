@@ -53,7 +53,6 @@ class Request(NamedTuple):
             for name in ("target_ess", "num_draws", "num_chains", "num_warmup", "thin")
         }
         return {
-            "dtype": jax.dtypes.canonicalize_dtype(float).name,
             "key": _digest(self.seed),
             "init": _digest(self.init),
             "set of args": _digest(self.kernel.args),

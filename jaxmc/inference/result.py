@@ -92,7 +92,8 @@ class Result:
                 "Sensitivities need whole positions. Sample without record=, and pass that as of=."
             )
         with self.precision():
-            extension.checked_states(self)
+            if not callable(to):
+                extension.checked_states(self)
             return posterior_sensitivity(self.kernel, self.draws, to, at, of)
 
     def extend(

@@ -231,3 +231,24 @@ def test_an_exception_in_a_black_box_is_raised_as_itself():
     ):
         with pytest.raises(SolverError, match="stiff"):
             call()
+
+
+def test_a_kernel_and_a_constraint_of_ones_own_read_their_closures_afresh():
+    shift, scale = np.zeros(1), np.ones(1)
+
+    class Jump(jaxmc.Kernel):
+        continuous = True
+
+        def step(self, state, key):
+            return self.evaluate(0 * state.free + shift), jaxmc.Info(1.0, True, False, 0.0, 1)
+
+    class Scaled(jaxmc.Constraint):
+        def constrain(self, free):
+            return free * scale, 0 * free.sum()
+
+        def unconstrain(self, value):
+            return value / scale
+
+    kernel = Jump(normal, constraints=Scaled())
+    for shift[0], scale[0] in ((1, 1), (2, 1), (2, 3)):
+        assert jaxmc.run(kernel, np.ones((2, 1)), key=KEY, num_steps=1).draws[0, 0, 0] == shift * scale
