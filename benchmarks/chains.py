@@ -32,7 +32,13 @@ def log_density(slopes):
 
 def ours(key, starts):
     return jaxmc.sample(
-        log_density, starts[0], key=key, num_chains=len(starts), num_draws=DRAWS, progress=False
+        log_density,
+        starts[0],
+        key=key,
+        num_chains=len(starts),
+        num_draws=DRAWS,
+        progress=False,
+        dtype=np.float32,
     ).draws
 
 

@@ -38,7 +38,9 @@ def least_ess(draws):
 
 def ours(seed):
     init, key = np.zeros(options.columns), jax.random.key(seed)
-    return jaxmc.sample(log_density, init, key=key, args=(signed,), target_ess=10_000, progress=False)
+    return jaxmc.sample(
+        log_density, init, key=key, args=(signed,), target_ess=10_000, progress=False, dtype=np.float32
+    )
 
 
 print(

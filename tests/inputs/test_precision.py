@@ -243,11 +243,12 @@ def test_a_transition_matrix_under_jit_in_a_64_bit_block():
         kernel = jaxmc.Categorical(lambda x, w: w * x, values=(0.1, 0.2), args=(weight,))
         return jaxmc.transition_matrix(kernel, np.array([0.1, 0.2])).matrix
 
-    slow = jax.jit(lambda a: 3 + 0 * jax.lax.fori_loop(0, 60, lambda _, a: jnp.tanh(a @ a), a)[0, 0])
+    # After a product that JAX spreads over its threads, the rest of the program goes on in one of them.
+    late = jax.jit(lambda a: (matrix(3 + 0 * jnp.sort(jnp.sin(a @ a).ravel())[0]), a @ a))
     with jax.enable_x64(True):
-        compiled, square = jax.jit(matrix), jnp.ones((300, 300))
-        for _ in range(2):  # With an input that is not ready, the program runs on another thread.
-            np.testing.assert_allclose(compiled(slow(square)), [special.softmax([0.3, 0.6])] * 2, 1e-12)
+        for _ in range(8):
+            found, _ = late(jnp.ones((700, 700)))
+            np.testing.assert_allclose(found, [special.softmax([0.3, 0.6])] * 2, 1e-12)
 
 
 @pytest.mark.parametrize("declared", [np.float32, None])
