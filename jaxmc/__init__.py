@@ -3,6 +3,8 @@
 from importlib import import_module
 from types import ModuleType
 
+from jaxmc.adapters.base import Adapter, Phase
+from jaxmc.adapters.warmup import warmup
 from jaxmc.core.black_box import black_box
 from jaxmc.core.constraints import (
     Constraint,
@@ -19,6 +21,7 @@ from jaxmc.core.constraints import (
 from jaxmc.core.estimate import Estimate
 from jaxmc.core.kernel import Kernel
 from jaxmc.core.metrics import DenseMetric, DiagonalMetric, LowRankMetric
+from jaxmc.core.module import static
 from jaxmc.core.posterior import Posterior
 from jaxmc.core.run import Trace, run
 from jaxmc.core.state import Info, State
@@ -45,6 +48,7 @@ from jaxmc.inference.smc import evidence, update
 from jaxmc.interop.blackjax import from_blackjax
 from jaxmc.interop.numpyro import sample_numpyro
 from jaxmc.interop.pymc import sample_pymc
+from jaxmc.kernels.adaptive import Adaptive
 from jaxmc.kernels.adaptive_metropolis import AdaptiveMetropolis
 from jaxmc.kernels.barker import Barker
 from jaxmc.kernels.categorical import BitFlip, Categorical, Informed
@@ -64,6 +68,7 @@ from jaxmc.kernels.stretch import Stretch
 from jaxmc.kernels.strings import StringEdits
 from jaxmc.kernels.swap import Swap
 from jaxmc.kernels.tempering import ParallelTempering
+from jaxmc.kernels.ula import ULA
 from jaxmc.mixing.bounds import mixing_time, unbiased
 from jaxmc.mixing.coupling import coupled
 from jaxmc.mixing.invariance import check_invariance
@@ -75,7 +80,10 @@ __all__ = [
     "MALA",
     "NUTS",
     "SGLD",
+    "ULA",
     "AccuracyWarning",
+    "Adapter",
+    "Adaptive",
     "AdaptiveMetropolis",
     "AnnealingPath",
     "Barker",
@@ -98,6 +106,7 @@ __all__ = [
     "Mixture",
     "Neighbours",
     "ParallelTempering",
+    "Phase",
     "Posterior",
     "RandomWalk",
     "Result",
@@ -150,11 +159,13 @@ __all__ = [
     "sample_numpyro",
     "sample_pymc",
     "simplex",
+    "static",
     "thin",
     "total_variation",
     "transition_matrix",
     "unbiased",
     "update",
+    "warmup",
 ]
 
 

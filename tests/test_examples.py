@@ -9,7 +9,8 @@ import pytest
 from tests.support import SIGMAS
 
 ESTIMATES = {"normal_tail": ["direct", "walked"], "mountains": ["walked", "climbed"]} | {
-    name: ["found"] for name in ["dice", "moods", "cat_name", "football", "gibbs", "ising", "coin"]
+    name: ["found"]
+    for name in ["dice", "moods", "cat_name", "football", "gibbs", "ising", "coin", "calibration"]
 }
 
 
@@ -30,6 +31,11 @@ def test_an_estimate_is_within_its_error(name, request):
 def test_what_is_learned_is_the_exact_optimum(name):
     names = run(name)
     np.testing.assert_allclose(names["learned"], names["exact"], 0.03)
+
+
+def test_the_energy_model_has_the_moments_of_its_data():
+    names = run("energy_model")
+    np.testing.assert_allclose(names["found"].value, names["exact"], atol=0.04)
 
 
 def test_the_cipher_is_broken():

@@ -15,6 +15,7 @@ LAYERS = [
     "diagnostics",
     "finite",
     "direct",
+    "adapters",
     "kernels",
     "adapt",
     "mixing",

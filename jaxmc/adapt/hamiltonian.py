@@ -4,6 +4,7 @@ import numpy as np
 
 from jaxmc.adapt.metric import Geometry, halves, principal_sd, root_mean_square
 from jaxmc.adapt.step_size import LARGEST_STEP, stable_step
+from jaxmc.adapters.scaled import JITTER_RANGE, SHORT_STEPS_RANGE
 from jaxmc.core.state import Info
 from jaxmc.kernels.hmc import HMC, MAX_STEPS
 
@@ -29,12 +30,6 @@ The sign is a mean squared rejection rate above ROUGH. Steps are then cut so tha
 
 WALL_SHARE = 0.5
 """The share of trajectories that may end outside the support."""
-
-JITTER_RANGE = 0.2, 0.7
-"""A little, so that no direction resonates, up to as much as still gives mostly useful lengths."""
-
-SHORT_STEPS_RANGE = 0.02, 0.1
-"""The chance of a short step: from what unsticks a chain in a tail to what costs a tenth of the moves."""
 
 
 def widest(points: np.ndarray, geometry: Geometry) -> float:

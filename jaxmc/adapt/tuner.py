@@ -1,7 +1,7 @@
 """Turn windows of warm-up draws into better kernels."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, TypeGuard
 
 import jax
 import numpy as np
@@ -11,6 +11,7 @@ from jaxmc.adapt.hamiltonian import Trajectories, widest
 from jaxmc.adapt.ladder import Ladder
 from jaxmc.adapt.step_size import LARGEST_STEP, LEAST_STEP, step_size_factor
 from jaxmc.adapt.window import Window, flat_gradients, flatten_chains, part_window, pool
+from jaxmc.adapters.parts import RUNG_STEPS
 from jaxmc.core.arguments import tree_size
 from jaxmc.core.composite import Composite
 from jaxmc.core.kernel import Kernel
@@ -32,9 +33,6 @@ CALM_METRIC, CALM_STEP = 0.05, 0.15
 CALM_PARTS, PART_ROUNDS = 0.7, 8
 """The share of a kernel's parts that must have settled, and the most rounds that each is fitted to."""
 
-RUNG_STEPS = 8
-"""The most leapfrog steps on a rung of tempering, on average. Every rung waits for the slowest."""
-
 MAPPED_STEPS = 32
 """The most under a standardising map. One that needs so many does not repay its cost."""
 
@@ -49,10 +47,15 @@ def with_tunable_metric(kernel: Kernel, free: PyTree) -> Kernel:
     if isinstance(kernel, Composite):
         pairs = enumerate(kernel.parts)
         return kernel.with_parts([with_tunable_metric(part, kernel.block(k, free)) for k, part in pairs])
-    if not isinstance(kernel, ScaledKernel):
+    if not _is_tuned(kernel):
         return kernel
     size = tree_size(free)
     return kernel.replace(metric=metric.as_metric(metric.diagonal(np.ones(size)), kernel.metric))
+
+
+def _is_tuned(kernel: Kernel) -> TypeGuard[ScaledKernel]:
+    """With no accept test, nothing says that a step is too large."""
+    return isinstance(kernel, ScaledKernel) and kernel.exact
 
 
 def can_diverge(kernel: Kernel) -> bool:
@@ -122,7 +125,7 @@ class Tuner:
         ready = np.mean(calm or [True]) >= CALM_PARTS
         if self._ladder is not None:
             ready &= self._ladder.refine(windows[-1].memory, self.spread, windows[-1].points.mean((0, 1)))
-        if isinstance(self.kernel, ScaledKernel):
+        if _is_tuned(self.kernel):
             self._adjust_step(self.kernel, windows[-1].info, good, len(windows))
         self._rebuild()
         metric_change = np.sqrt(np.mean(np.log(self._geometry.marginal_sd() / scales) ** 2))
@@ -171,7 +174,7 @@ class Tuner:
     def _refit(self, windows: Sequence[Window], chains: np.ndarray, reach: float) -> None:
         points, gradients = pool(windows, chains, metric.useful_rows(self._geometry))
         self.spread = metric.root_mean_square(points)
-        if isinstance(self.kernel, ScaledKernel):
+        if _is_tuned(self.kernel):
             self._geometry = metric.fit_geometry(points, gradients, reach) or self._geometry
             if self._is_rung and points.shape[-1] > metric.ALWAYS_DENSE:
                 # Rungs must share one kind of metric.
@@ -190,7 +193,7 @@ class Tuner:
         if isinstance(kernel, Composite):
             settings = {} if self._ladder is None else self._ladder.settings()
             self.kernel = kernel.with_parts([part.kernel for part in self._parts]).replace(**settings)
-        if not isinstance(kernel, ScaledKernel):
+        if not _is_tuned(kernel):
             return
         settings = {"step_size": self._step_size, "metric": metric.as_metric(self._geometry, kernel.metric)}
         if isinstance(kernel, HMC):

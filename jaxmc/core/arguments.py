@@ -16,6 +16,11 @@ def is_traced(tree: PyTree) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
+def namespace(*values: PyTree) -> Any:
+    """jax.numpy if any value is traced, and otherwise NumPy, which needs no compilation."""
+    return jnp if is_traced(values) else np
+
+
 def tree_size(tree: PyTree) -> int:
     """How many numbers a pytree holds. Its leaves may be arrays, shapes or Python numbers."""
     return sum(int(np.size(leaf)) for leaf in jax.tree.leaves(tree))
@@ -108,15 +113,21 @@ def arrays(name: str, tree: PyTree, floating: PyTree) -> PyTree:
 
 
 def host_draws(draws: PyTree) -> PyTree:
-    """Real NumPy arrays shaped (chain, draw, ...). A list of chains becomes one array."""
+    """`chains_of_draws`, for what only works in NumPy."""
     if is_traced(draws):
-        raise TypeError("Diagnostics and plots run in NumPy: call them outside jit, vmap and grad.")
+        raise TypeError("This function runs in NumPy: call it outside jit, vmap and grad.")
+    return chains_of_draws(draws)
+
+
+def chains_of_draws(draws: PyTree) -> PyTree:
+    """Real arrays shaped (chain, draw, ...), NumPy's unless they are traced. A list of chains becomes one."""
 
     def is_list_of_chains(node: PyTree) -> bool:
         return isinstance(node, list) and all(np.ndim(leaf) < 2 for leaf in jax.tree.leaves(node))
 
-    def convert(path: Any, leaf: Any) -> np.ndarray:
-        array = unmasked(name := f"draws{jax.tree_util.keystr(path)}", leaf)
+    def convert(path: Any, leaf: Any) -> Any:
+        name = f"draws{jax.tree_util.keystr(path)}"
+        array = jnp.asarray(leaf) if is_traced(leaf) else unmasked(name, leaf)
         if array.ndim < 2:
             raise ValueError(
                 f"{name} must be shaped (chain, draw, ...), but has shape {array.shape}. "

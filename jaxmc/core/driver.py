@@ -158,12 +158,12 @@ def _fill_unevenly(
 
 
 def _scaled(kernel: Any, offset: Any) -> Any:
-    if offset is None or not isinstance(kernel, ScaledKernel):
+    if offset is None or not (isinstance(kernel, ScaledKernel) and kernel.exact):
         return kernel
     return kernel.replace(step_size=kernel.step_size * jnp.exp(offset))
 
 
 def _adapted(kernel: Kernel, offsets: Any, gain: Scalar, info: Info) -> Any:
-    if offsets is None or not isinstance(kernel, ScaledKernel):
+    if offsets is None or not (isinstance(kernel, ScaledKernel) and kernel.exact):
         return offsets
     return offsets + gain * (info.acceptance_rate.astype(offsets.dtype) - kernel.target_acceptance)

@@ -84,6 +84,9 @@ class Kernel(Target):
     def check(self, positions: PyTree) -> None:
         """Raise if the kernel cannot work from these starts, which are known and have a chain axis."""
 
+    def adapter(self) -> Any:
+        """The `Adapter` that `warmup` tunes it with. With None, its `step_size` and `metric` are tuned."""
+
     def end_warmup(self, state: State) -> State:
         """Stop adapting, and forget statistics gathered so far. `state` may have a chain axis."""
         return state

@@ -15,7 +15,7 @@ type Scalar = Any
 
 
 def static(*, default: Any = dataclasses.MISSING) -> Any:
-    """Declare a field that is part of the compiled program, such as a loop count."""
+    """Declare a field of a kernel to be part of the compiled program, as in `num_moves: int = static()`."""
     return dataclasses.field(default=default, metadata={"static": True})
 
 

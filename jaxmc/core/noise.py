@@ -37,6 +37,18 @@ def scramble(words: jax.Array, stream: Scalar = 0) -> jax.Array:
     return jax.random.key_data(jax.random.fold_in(step_key(words, 0), stream))
 
 
+def sharded_axes(array: Any) -> frozenset[Any]:
+    """Under `shard_map`, the axes over which an array differs between devices."""
+    return jax.typeof(array).manual_axis_type.varying
+
+
+def for_each_shard(words: jax.Array, chains: jax.Array) -> jax.Array:
+    """Under `shard_map`, other words on each device that has other `chains`, if all were given one key."""
+    for axis in sorted(sharded_axes(chains) - sharded_axes(words), key=str):
+        words = scramble(words, jax.lax.axis_index(axis))
+    return words
+
+
 def step_key(words: jax.Array, step: Scalar) -> jax.Array:
     """The key of one step, from two random words.
 

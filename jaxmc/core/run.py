@@ -1,5 +1,6 @@
 """`run`: a kernel, vmapped over chains and scanned over steps."""
 
+import dataclasses
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -8,20 +9,23 @@ import jax
 import numpy as np
 
 from jaxmc.core import arguments
+from jaxmc.core.averaging import Sums, num_batches
 from jaxmc.core.black_box import own_exceptions
 from jaxmc.core.blocks import count_blocks, in_blocks
 from jaxmc.core.dependence import chooses
 from jaxmc.core.driver import fill, put_rows, recorded, room
+from jaxmc.core.estimate import Estimate
 from jaxmc.core.host import is_tracing
 from jaxmc.core.kernel import Kernel
 from jaxmc.core.memory import check_draws_fit
 from jaxmc.core.module import PyTree
-from jaxmc.core.noise import scramble
+from jaxmc.core.noise import for_each_shard, scramble
 from jaxmc.core.precision import snapshot
 from jaxmc.core.refusal import undifferentiable
 from jaxmc.core.resuming import resumed
-from jaxmc.core.state import Info, State, empty_info
+from jaxmc.core.state import Info, State, averaged, empty_info, merged, select
 from jaxmc.core.tracing import Trial, trial
+from jaxmc.core.user_code import call
 
 _NO_DERIVATIVE = (
     "Differentiating through run ignores how accept decisions depend on the parameters, so it does not give "
@@ -45,6 +49,20 @@ class Trace(NamedTuple):
     state: State
     info: Info
 
+    @property
+    def average(self) -> Estimate | None:
+        """The mean of `average(position)` with its standard error, if `run` was given that function."""
+        return None
+
+
+class AveragedTrace(NamedTuple):
+    """A `Trace` with its `average`."""
+
+    draws: PyTree
+    state: State
+    info: Info
+    average: Any
+
 
 class _Plan(NamedTuple):
     """What a run is compiled for. `version` is from `trial`, and only keys the cache."""
@@ -53,7 +71,20 @@ class _Plan(NamedTuple):
     num_draws: int
     thin: int
     record: Any
+    average: Any
+    num_batches: int
     version: bytes
+
+
+@dataclasses.dataclass(frozen=True)
+class _Both:
+    """All that a run computes from a position, as one function for `trial`."""
+
+    record: Callable[[PyTree], PyTree] | None
+    average: Callable[[PyTree], PyTree]
+
+    def __call__(self, position: PyTree) -> PyTree:
+        return position if self.record is None else call(self.record, position), call(self.average, position)
 
 
 def run(
@@ -65,8 +96,9 @@ def run(
     burn_in: int = 0,
     thin: int = 1,
     record: Callable[[PyTree], PyTree] | None = None,
+    average: Callable[[PyTree], PyTree] | None = None,
     pathwise: bool = False,
-) -> Trace:
+) -> Trace | AveragedTrace:
     """Run many chains of `kernel`, as it is. Works under jit, vmap, scan and shard_map.
 
     Args:
@@ -78,22 +110,35 @@ def run(
         burn_in: Steps to take first and not keep. A kernel that adapts as it goes stops after them.
         thin: Keep one step in this many.
         record: Keep `record(position)` in place of the position.
+        average: Estimate the mean of `average(position)` over all chains and steps, those that are thinned
+            away too. To store only the last draw, pass `thin=num_steps`.
         pathwise: Allow derivatives that hold every accept decision fixed. They are not derivatives of
             expectations, so by default differentiating the run of a kernel that decides is an error.
     """
     words, thin = arguments.key_words(key), arguments.count("thin", thin)
     num_draws, spare = divmod(arguments.count("num_steps", num_steps, least=thin), thin)
     burn_in = arguments.count("burn_in", burn_in, least=0) + spare
+    if average is not None:
+        arguments.function("average", average)
     wider = _is_float64(positions) and not jax.enable_x64.value and not is_tracing()
     with jax.enable_x64(wider or jax.enable_x64.value), own_exceptions():
-        given, (kernel, states, tried) = (
-            kernel,
-            start(snapshot(kernel) if wider else kernel, positions, record),
+        given, kept = kernel, record if average is None else _Both(record, average)
+        kernel, states, tried = start(snapshot(kernel) if wider else kernel, positions, kept)
+        num_chains, length = len(states.log_density), num_draws * thin
+        check_draws_fit(tried.draw if average is None else tried.draw[0], num_chains, num_draws)
+        plan = _Plan(
+            burn_in, num_draws, thin, record, average, num_batches(num_chains, length), tried.version
         )
-        check_draws_fit(tried.draw, num_chains := len(states.log_density), num_draws)
-        plan = _Plan(burn_in, num_draws, thin, record, tried.version)
         apart = tried.fixed_cost and not kernel.ensemble  # A call to Python may not be safe on two threads.
-        trace = in_blocks(_scan, plan, (kernel, words), states, count_blocks(num_chains) if apart else 1)
+        trace = in_blocks(
+            _scan,
+            plan,
+            (kernel, for_each_shard(words, states.log_density)),
+            states,
+            count_blocks(num_chains) if apart else 1,
+        )
+        if average is not None:
+            trace = trace._replace(average=_estimate(trace.average, length))
         if not tried.fixed_cost:
             jax.block_until_ready(trace)  # So that an exception in a black box is raised here.
     if wider:
@@ -155,8 +200,10 @@ def _is_float64(positions: PyTree) -> bool:
     return isinstance(positions, State) and getattr(positions.log_density, "dtype", None) == np.float64
 
 
-def _scan(plan: _Plan, common: tuple[Kernel, jax.Array], states: State, block: jax.Array) -> Trace:
-    burn_in, num_draws, thin, record, _ = plan
+def _scan(
+    plan: _Plan, common: tuple[Kernel, jax.Array], states: State, block: jax.Array
+) -> Trace | AveragedTrace:
+    burn_in, num_draws, thin, record, average, count, _ = plan
     kernel, words = common[0], scramble(common[1], block)
     if burn_in:
         states = kernel.end_warmup(fill(kernel, states, words, (0, 1, burn_in))[0])
@@ -165,8 +212,25 @@ def _scan(plan: _Plan, common: tuple[Kernel, jax.Array], states: State, block: j
         return put_rows(kept, (recorded(record, states), info), row, axis=1)
 
     kept = room((recorded(record, states), empty_info(states)), num_draws, axis=1)
-    states, (draws, info), _ = fill(kernel, states, words, (burn_in, num_draws, thin), kept, write)
-    return Trace(draws, states, info)
+    if average is None:
+        states, (draws, info), _ = fill(kernel, states, words, (burn_in, num_draws, thin), kept, write)
+        return Trace(draws, states, info)
+
+    def add(store: Any, states: State, info: Info, step: jax.Array) -> Any:
+        """Every step is seen, and writes over the draw that it leads to."""
+        kept, total, sums = store
+        total = select(step < 0, total, select(step % thin == 0, info, merged(total, info)))
+        sums = sums.added(average, states.position, step, num_draws * thin)
+        return write(kept, states, averaged(total, thin), step // thin), total, sums
+
+    store = kept, empty_info(states), Sums.empty(average, states.position, count)
+    states, ((draws, info), _, sums), _ = fill(
+        kernel, states, words, (burn_in, num_draws * thin, 1), store, add
+    )
+    return AveragedTrace(draws, states, info, sums)
+
+
+_estimate = jax.jit(Sums.estimate, static_argnums=1)
 
 
 def with_chain_axis(positions: PyTree) -> PyTree:

@@ -1,27 +1,46 @@
 """Autocovariances, and the effective sample size that follows from them. Arrays are (row, chain, draw)."""
 
+import math
+
+import jax
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
+
+from jaxmc.core.arguments import namespace
+from jaxmc.core.module import Array
 
 REAL_LAGS, BOOLEAN_LAGS = (12,), (16, 128)
 """The lags to try before an FFT. Most series decorrelate early, and a lag of packed bits costs little."""
 
 
-def autocovariance(centred: np.ndarray, pool_chains: bool) -> np.ndarray:
+def autocovariance(centred: Array, pool_chains: bool) -> Array:
     """The biased autocovariance at every lag, for each chain or as the mean over chains."""
-    length = centred.shape[-1]
+    xp, length = namespace(centred), centred.shape[-1]
     padded = min(base << (2 * length // base).bit_length() for base in (2, 3, 5))
-    spectrum = np.fft.rfft(centred, padded)
+    spectrum = xp.fft.rfft(centred, padded)
     power = spectrum.real**2 + spectrum.imag**2
-    return np.fft.irfft(power.mean(-2) if pool_chains else power, padded)[..., :length] / length
+    return xp.fft.irfft(power.mean(-2) if pool_chains else power, padded)[..., :length] / length
 
 
-def effective_size(series: np.ndarray) -> np.ndarray:
+def effective_size(series: Array) -> Array:
     """The effective sample size of each row's mean, by Geyer's initial monotone sequence over all chains.
 
     Rows are booleans, or floats whose overall mean is near zero.
     """
-    _, chains, length = series.shape
+    xp, (_, chains, length) = namespace(series), series.shape
+    if xp is np:
+        time = _times_by_stages(series)
+    else:
+        moved = series.astype(float) - series[:, :1, :1]  # A series that never varies is then exactly zero.
+        means = moved.mean(-1)
+        covariance = autocovariance(moved - means[..., None], pool_chains=True)
+        time, _ = _integrated_time(covariance, means.var(-1, ddof=1), length)
+    return chains * length / xp.maximum(time, 1 / math.log10(chains * length))
+
+
+def _times_by_stages(series: np.ndarray) -> np.ndarray:
+    """Autocorrelation times, with more lags only for the rows that need them."""
+    length = series.shape[-1]
     means = series.sum(-1, dtype=np.int32 if series.dtype == bool else float) / length
     between, time, slow = means.var(-1, ddof=1), np.empty(len(series)), np.arange(len(series))
     for lags in (*(BOOLEAN_LAGS if series.dtype == bool else REAL_LAGS), None):
@@ -33,7 +52,7 @@ def effective_size(series: np.ndarray) -> np.ndarray:
         if finished.all():
             break
         series, means, between, slow = (each[~finished] for each in (series, means, between, slow))
-    return chains * length / np.maximum(time, 1 / np.log10(chains * length))
+    return time
 
 
 def _first_lags(series: np.ndarray, means: np.ndarray, lags: int) -> np.ndarray:
@@ -71,21 +90,20 @@ def _shifts(series: np.ndarray, lags: int, dtype: type) -> np.ndarray:
     return sliding_window_view(padded.reshape(rows, -1), padded[0, :chains].size, axis=1)[:, :lags]
 
 
-def _integrated_time(
-    covariance: np.ndarray, between: np.ndarray, length: int
-) -> tuple[np.ndarray, np.ndarray]:
+def _integrated_time(covariance: Array, between: Array, length: int) -> tuple[Array, Array]:
     """The autocorrelation time, and whether the lags given were enough to find where the sum ends."""
-    variance = covariance[:, :1] + between[:, None]
+    xp, variance = namespace(covariance), covariance[:, :1] + between[:, None]
     correlation = 1 - (covariance[:, :1] * length / (length - 1) - covariance) / variance
-    correlation[:, 0] = 1
+    correlation = xp.concat([xp.ones_like(variance), correlation[:, 1:]], axis=1)
     last_pair = max((length - 3) // 2, 0)
     known = min(last_pair + 1, covariance.shape[1] // 2)
     even = correlation[:, : 2 * known : 2]
     pairs = even + correlation[:, 1 : 2 * known : 2]
 
-    ends = ~(pairs > 0) | (np.arange(known) == last_pair)
+    ends = ~(pairs > 0) | (np.arange(known)[None] == last_pair)
     end, rows = ends.argmax(1), np.arange(len(pairs))
-    body = np.sum(np.minimum.accumulate(pairs, 1), 1, where=np.arange(known) < end[:, None])
-    remainder = np.where((even[rows, end] > 0) | (pairs[rows, end] >= 0), even[rows, end], 0)
+    monotone = np.minimum.accumulate(pairs, 1) if xp is np else jax.lax.cummin(pairs, 1)
+    body = xp.sum(monotone, 1, where=np.arange(known)[None] < end[:, None])
+    remainder = xp.where((even[rows, end] > 0) | (pairs[rows, end] >= 0), even[rows, end], 0)
     # A series that never varies, such as the indicator of an empty tail, counts as independent.
-    return np.where(variance[:, 0] == 0, 1, 2 * body + remainder - 1), ends.any(1)
+    return xp.where(variance[:, 0] == 0, 1, 2 * body + remainder - 1), ends.any(1)

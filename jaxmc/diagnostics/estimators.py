@@ -1,4 +1,7 @@
-"""The diagnostics that users call. Each takes an array shaped (chain, draw, ...), or a pytree of them."""
+"""The diagnostics that users call. Each takes an array shaped (chain, draw, ...), or a pytree of them.
+
+`ess`, `rhat`, `nested_rhat` and `mcse` also work under jit and vmap, where NaN is the only warning.
+"""
 
 import math
 import warnings
@@ -116,6 +119,9 @@ def _estimate(
         if array.shape[0] < least_chains or array.shape[1] < least_draws:
             messages.add(f"{undefined} it needs at least {least_chains} chain(s) of {least_draws} draws.")
             return np.full(array.shape[2:], np.nan)[()]
+        if arguments.is_traced(array):
+            values, varies = series.compute(array, [statistic, series.varies]).reshape(2, *array.shape[2:])
+            return jax.numpy.where(varies == 1, values, np.nan)
         if twins := _duplicates(array):
             messages.add(
                 f"Chains {twins[0]} and {twins[1]} make the same draws, so {name} is too good. Give each "
@@ -128,7 +134,8 @@ def _estimate(
             messages.add(f"{undefined} a draw is NaN or infinite.")
         return np.where(varies == 1, values, np.nan)[()]
 
-    result = jax.tree.map(estimate, arguments.host_draws(draws))
+    with jax.default_matmul_precision("highest"):
+        result = jax.tree.map(estimate, arguments.chains_of_draws(draws))
     for message in sorted(messages):
         warnings.warn(message, SamplingWarning, stacklevel=3)
     return result

@@ -7,11 +7,15 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from typing import Literal
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import scipy
 
+from jaxmc.core.arguments import is_traced, namespace
 from jaxmc.core.host import serial_blas
 from jaxmc.core.limits import num_cores
+from jaxmc.core.module import Array
 from jaxmc.diagnostics.correlation import effective_size
 
 BLOCK_SIZE = 100_000
@@ -27,7 +31,7 @@ class Series:
     """The draws of a few scalar quantities, shaped (quantity, chain, draw). Statistics have one row each."""
 
     def __init__(self, values: np.ndarray) -> None:
-        self.values = values
+        self.values, self._xp = values, namespace(values)
         self.flat = values.reshape(len(values), -1)
 
     def mean(self) -> np.ndarray:
@@ -35,10 +39,12 @@ class Series:
 
     def sd(self) -> np.ndarray:
         size = self.flat.shape[1]
-        return np.sqrt(self.flat.var(1, dtype=float) * size / (size - 1))
+        return self._xp.sqrt(self.flat.var(1, dtype=float) * size / (size - 1))
 
     def quantile(self, probability: float) -> np.ndarray:
         """As `numpy.quantile`, to the bit, so that ties fall as in ArviZ. One partition makes it faster."""
+        if is_traced(self.flat):
+            return self._xp.quantile(self.flat, probability, axis=1)
         size = self.flat.shape[1]
         index, weight = divmod((size - 1) * np.float64(probability), 1)
         upper = min(int(index) + 1, size - 1)
@@ -54,7 +60,7 @@ class Series:
 
     def ess_quantiles(self, *probabilities: float) -> np.ndarray:
         below = [self._halves <= self.quantile(p)[:, None, None] for p in probabilities]
-        return effective_size(np.concatenate(below)).reshape(len(below), -1)
+        return effective_size(self._xp.concatenate(below)).reshape(len(below), -1)
 
     def ess_mean(self) -> np.ndarray:
         return effective_size(self._halves - self.mean()[:, None, None])
@@ -63,26 +69,30 @@ class Series:
         return Series((self.values - self.mean()[:, None, None]) ** 2).ess_mean()
 
     def mcse_mean(self) -> np.ndarray:
-        return self.sd() / np.sqrt(self.ess_mean())
+        return self.sd() / self._xp.sqrt(self.ess_mean())
 
     def mcse_sd(self) -> np.ndarray:
         squares = (self.flat - self.mean()[:, None]) ** 2
-        return np.sqrt(squares.var(1) / self.ess_sd() / squares.mean(1)) / 2
+        return self._xp.sqrt(squares.var(1) / self.ess_sd() / squares.mean(1)) / 2
 
     def rhat_split(self) -> np.ndarray:
         return _rhat(self._halves.astype(float))
 
     def rhat_rank(self) -> np.ndarray:
-        return np.fmax(_rhat(self.scores), _rhat(self.folded_scores))
+        return self._xp.fmax(_rhat(self.scores), _rhat(self.folded_scores))
 
     @cached_property
     def scores(self) -> np.ndarray:
         """The normal scores of the ranks, shaped (quantity, half chain, draw). Halves are neighbours."""
+        if is_traced(self.flat):
+            return _traced_scores(self._halves)
         return _normal_scores(*self._ranking).reshape(self._halves.shape)
 
     @cached_property
     def folded_scores(self) -> np.ndarray:
         """The same for the distance from the median."""
+        if is_traced(self.flat):
+            return _traced_scores(abs(self._halves - jnp.median(self._halves, (1, 2), keepdims=True)))
         order, ascending = self._ranking
         middle = ascending.shape[1] // 2
         distance = np.abs(ascending - ascending[:, middle - 1 : middle + 1].mean(1, keepdims=True))
@@ -95,7 +105,7 @@ class Series:
     @cached_property
     def _halves(self) -> np.ndarray:
         rows, chains, length = self.values.shape
-        even = np.delete(self.values, length // 2, -1) if length % 2 else self.values
+        even = self._xp.delete(self.values, length // 2, -1) if length % 2 else self.values
         return even.reshape(rows, 2 * chains, length // 2)
 
     @cached_property
@@ -114,6 +124,8 @@ def compute(draws: np.ndarray, statistics: Sequence[Statistic], only: np.ndarray
     A statistic that returns several rows fills as many.
     """
     columns = draws.reshape(*draws.shape[:2], -1)
+    if is_traced(draws):
+        return _traced_statistics(columns, tuple(statistics))
     chosen = np.arange(columns.shape[-1]) if only is None else np.flatnonzero(only)
     dtype = np.float32 if draws.dtype == np.float32 else np.float64
     # Blocks are equal, and a multiple of the cores in number once there is enough work to share.
@@ -135,10 +147,18 @@ def compute(draws: np.ndarray, statistics: Sequence[Statistic], only: np.ndarray
         )
 
 
+def _traced_statistics(columns: Array, statistics: Sequence[Statistic]) -> Array:
+    rows = jnp.moveaxis(jax.lax.stop_gradient(columns), -1, 0).astype(jnp.result_type(columns, float))
+    # No statistic here depends on the origin, and float32 sums far from it would lose the spread.
+    series = Series(rows - rows[:, :1, :1])
+    return jnp.vstack([statistic(series) for statistic in statistics])
+
+
 def varies(series: Series) -> np.ndarray:
     """1 where the draws vary, 0 where they are constant, and NaN where one is not finite."""
     low, high = series.flat.min(1), series.flat.max(1)
-    return np.where(np.isfinite(low) & np.isfinite(high), high > low, np.nan)
+    xp = namespace(low)
+    return xp.where(xp.isfinite(low) & xp.isfinite(high), high > low, np.nan)
 
 
 def nested_rhat(chains: np.ndarray, superchains: np.ndarray) -> np.ndarray:
@@ -147,20 +167,40 @@ def nested_rhat(chains: np.ndarray, superchains: np.ndarray) -> np.ndarray:
     within = chains.var(-1, ddof=1, dtype=float).mean(-1) if chains.shape[-1] > 1 else 0.0
     if superchains.shape[1] > 1:
         within = within + means.var(-1, ddof=1).mean(-1)
-    return np.sqrt(1 + means.mean(-1).var(-1, ddof=1) / within)
+    return namespace(chains).sqrt(1 + means.mean(-1).var(-1, ddof=1) / within)
 
 
 def _rhat(chains: np.ndarray) -> np.ndarray:
     length, means = chains.shape[-1], chains.mean(-1)
     centred = chains - means[..., None]
-    within = np.vecdot(centred, centred).mean(-1) / (length - 1)
-    return np.sqrt(means.var(-1, ddof=1) / within + (length - 1) / length)
+    xp = namespace(chains)
+    within = xp.vecdot(centred, centred).mean(-1) / (length - 1)
+    return xp.sqrt(means.var(-1, ddof=1) / within + (length - 1) / length)
 
 
 def _flat_argsort(rows: np.ndarray, kind: Literal["quicksort", "stable"]) -> np.ndarray:
     order = np.argsort(rows, kind=kind)
     order += np.arange(0, rows.size, rows.shape[1])[:, None]
     return order
+
+
+def _traced_scores(halves: Array) -> Array:
+    """The same scores as `_normal_scores`, under a JAX transformation."""
+    size = halves[0].size
+
+    def scores(row: jax.Array) -> jax.Array:
+        ascending, order = jax.lax.sort_key_val(row, places := jnp.arange(size, dtype=jnp.int32))
+        new = ascending[1:] != ascending[:-1]
+        first = jax.lax.cummax(jnp.where(jnp.append(True, new), places, 0))
+        last = jax.lax.cummin(jnp.where(jnp.append(new, True), places, size), reverse=True)
+        # From the nearer end, since float32 cannot tell the highest ranks of many draws from 1.
+        twice, top = first + last, 2 * size - 2
+        lower = jax.scipy.special.ndtri(
+            (jnp.minimum(twice, top - twice).astype(row.dtype) / 2 + 5 / 8) / (size + 1 / 4)
+        )
+        return jnp.zeros_like(row).at[order].set(jnp.where(twice < size, lower, -lower), unique_indices=True)
+
+    return jax.vmap(scores)(halves.reshape(len(halves), -1)).reshape(halves.shape)
 
 
 def _normal_scores(order: np.ndarray, ascending: np.ndarray) -> np.ndarray:

@@ -9,6 +9,7 @@ import numpy as np
 from jaxmc.adapt import stragglers
 from jaxmc.adapt.tuner import Tuner
 from jaxmc.adapt.window import Window, flat_gradients
+from jaxmc.adapters.stragglers import shortfall
 from jaxmc.inference.ensemble import Ensemble
 
 MAX_ROUNDS = 60
@@ -79,7 +80,7 @@ class Warmup:
             states = ensemble.states
             height = states.log_density.astype(float)
             gain = height - before
-            gap = stragglers.shortfall(height, flat_gradients(states), size)
+            gap = shortfall(height, flat_gradients(states), size)
             stalled = np.where((gap > 0) & (gain < 0.1 * gap), stalled + 1, 0)
             leaders = (gap == 0) | (height >= np.median(height))
 

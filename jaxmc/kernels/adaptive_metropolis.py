@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 
+from jaxmc.adapters.base import Adapter
 from jaxmc.core import arguments
 from jaxmc.core.metropolis import MetropolisKernel, Proposal, metropolis
 from jaxmc.core.module import Array, PyTree, Scalar
@@ -61,6 +62,9 @@ class AdaptiveMetropolis(MetropolisKernel):
         stretch = jnp.sqrt(1 + pace * (info.acceptance_rate.astype(point.dtype) - TARGET_ACCEPTANCE)) - 1
         factor += jnp.outer(jump, normal * (stretch / (normal @ normal)))
         return state._replace(memory=Learned(factor, count + (count >= 0))), info
+
+    def adapter(self) -> Adapter:
+        return Adapter()  # It tunes itself.
 
     def end_warmup(self, state: State) -> State:
         return state._replace(memory=state.memory._replace(count=0 * state.memory.count - 1))

@@ -9,6 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxmc.adapters.base import Adapter
+from jaxmc.adapters.parts import EachPart
 from jaxmc.core import arguments
 from jaxmc.core.composite import Composite, Report
 from jaxmc.core.kernel import Kernel, draw_step
@@ -69,6 +71,9 @@ class Sequential(Composite):
     def check(self, positions: PyTree) -> None:
         for part in self.parts:
             part.aimed(self).check(positions)
+
+    def adapter(self) -> Adapter:
+        return EachPart()
 
     def end_warmup(self, state: State) -> State:
         pairs = zip(self.parts, state.memory, strict=True)

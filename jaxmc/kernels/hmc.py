@@ -6,6 +6,8 @@ from typing import ClassVar
 import jax
 import jax.numpy as jnp
 
+from jaxmc.adapters.base import Adapter
+from jaxmc.adapters.scaled import Trajectories
 from jaxmc.core import arguments
 from jaxmc.core.integrator import leapfrog
 from jaxmc.core.metropolis import MetropolisKernel, Proposal
@@ -75,6 +77,9 @@ class HMC(ScaledKernel, MetropolisKernel):
         angle = jnp.clip(self._like(step, self.frequency) * step, 1e-9, 2.5)
         kick, drift = step * jnp.tan(angle / 2) / angle, step * jnp.sin(angle) / angle
         return leapfrog(self, state, momentum, kick, drift, self.num_steps or shared)
+
+    def adapter(self) -> Adapter:
+        return Trajectories()
 
     @staticmethod
     def _like(array: jax.Array, setting: Scalar) -> jax.Array:

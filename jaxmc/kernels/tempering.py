@@ -8,6 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxmc.adapters.base import Adapter
+from jaxmc.adapters.parts import EachRung
 from jaxmc.core import arguments
 from jaxmc.core.bridge import Gaussian, at_temperature, bridge
 from jaxmc.core.composite import Composite, Report
@@ -160,7 +162,7 @@ class ParallelTempering(Composite):
         pairs = jnp.zeros(count - 1, state.log_density.dtype)
         memory = Replicas(
             free=jax.tree.map(lambda leaf: jnp.stack([leaf] * count), free),
-            reports=jax.vmap(report)(self._stacked(), self.ladder),
+            reports=jax.vmap(report)(self.stacked(), self.ladder),
             touched=jnp.zeros(count, jnp.int32),
             rejections=pairs,
             bridges=jnp.stack([pairs] * 2),
@@ -173,7 +175,7 @@ class ParallelTempering(Composite):
         batch, keys = state.log_density.shape, jax.random.split(key, len(self.parts) + 1)
         size = arguments.tree_size(state.free) // state.log_density.size
         each_rung = jax.vmap(draw_step, (0, 0, len(batch)), Noise(len(batch), 0))
-        rungs = each_rung(self._stacked(), keys[1:], state.memory.reports.state)
+        rungs = each_rung(self.stacked(), keys[1:], state.memory.reports.state)
         normal, numbers = normals(keys[0], batch, size, len(self.parts), state.log_density.dtype)
         return Noise((rungs.own, normal, jnp.moveaxis(numbers, 0, -1)), rungs.shared)
 
@@ -186,7 +188,7 @@ class ParallelTempering(Composite):
             return Report.of(part, part.evaluate(free)._replace(memory=last.state.memory), noise)
 
         frees = jax.tree.map(lambda rungs, leaf: rungs.at[-1].set(leaf), memory.free, state.free)
-        reports = jax.vmap(explore)(self._stacked(), powers, frees, memory.reports, Noise(own, noise.shared))
+        reports = jax.vmap(explore)(self.stacked(), powers, frees, memory.reports, Noise(own, noise.shared))
         frees = reports.state.free
         if isinstance(path.log_prior, Gaussian):  # Then the hottest rung can be drawn afresh.
             hottest = jax.tree.map(lambda leaf: leaf[0], frees)
@@ -212,6 +214,9 @@ class ParallelTempering(Composite):
     def check(self, positions: PyTree) -> None:
         self.parts[0].aimed(self).check(positions)
 
+    def adapter(self) -> Adapter:
+        return EachRung()
+
     def end_warmup(self, state: State) -> State:
         memory = state.memory
         reports = memory.reports._replace(state=self.parts[0].end_warmup(memory.reports.state))
@@ -219,7 +224,8 @@ class ParallelTempering(Composite):
         cleared = {name: jnp.zeros_like(getattr(memory, name)) for name in counts}
         return state._replace(memory=memory._replace(reports=reports, **cleared))
 
-    def _stacked(self) -> Kernel:
+    def stacked(self) -> Kernel:
+        """The parts as one, with a leading axis of rungs on every leaf."""
         return jax.tree.map(lambda *leaves: jnp.stack(leaves), *self.parts)
 
     def _path(self, free: PyTree) -> Posterior:

@@ -3,7 +3,8 @@ import pytest
 from scipy import stats
 
 import jaxmc
-from jaxmc.adapt import hamiltonian, metric, step_size, stragglers
+from jaxmc.adapt import hamiltonian, metric, step_size
+from jaxmc.adapters.stragglers import shortfall
 from jaxmc.core.metrics import Metric
 
 RNG = np.random.default_rng(0)
@@ -76,5 +77,5 @@ def test_a_low_wide_peak_is_kept_and_a_low_narrow_one_is_not():
     size, scales, log_weights = 50, np.repeat([1.0, 100.0, 1.0], 8), np.repeat([0, 0, -200], 8)
     standard = RNG.normal(size=(24, size))
     heights = log_weights - size * np.log(scales) - 0.5 * np.sum(standard**2, 1)
-    trailing = stragglers.shortfall(heights, -standard / scales[:, None], size) > 0
+    trailing = shortfall(heights, -standard / scales[:, None], size) > 0
     np.testing.assert_array_equal(trailing, log_weights < 0)

@@ -1,3 +1,5 @@
+from functools import partial
+
 import chex
 import jax
 import jax.numpy as jnp
@@ -205,3 +207,26 @@ def test_new_data_in_an_inner_jit_are_noticed():
     assert abs(mean()) < 1
     centre = np.full(2, 5.0)
     assert abs(mean() - 5) < 1
+
+
+@pytest.mark.parametrize(("kind", "num_chains"), [(jaxmc.MALA, 3), (jaxmc.MALA, 256), (jaxmc.NUTS, 5)])
+def test_an_average_covers_every_step_and_changes_nothing_else(kind, num_chains):
+    def f(x):
+        return {"far": 100 + x, "positive": x[0] > 0}
+
+    run = partial(
+        jaxmc.run, kind(normal, 0.8), np.zeros((num_chains, 2)), key=jax.random.key(0), num_steps=300
+    )
+    every, thinned, found = run(burn_in=9), run(burn_in=9, thin=100), run(burn_in=9, thin=100, average=f)
+    assert every.average is None
+    jax.tree.map(partial(np.testing.assert_allclose, rtol=1e-3, atol=1e-3), found[:3], tuple(thinned))
+    values = jax.tree.map(lambda leaf: np.asarray(leaf, float), jax.vmap(jax.vmap(f))(every.draws))
+    for name, (value, error) in jax.tree.map(lambda *pair: pair, *found.average).items():
+        np.testing.assert_allclose(value, values[name].mean((0, 1)), 1e-5)
+        np.testing.assert_allclose(error, jaxmc.mcse(values[name]), 0.45)
+
+
+def test_a_long_float32_average_loses_nothing_to_rounding():
+    kernel, length = jaxmc.MetropolisHastings(lambda x: 0.0 * x, lambda key, x: 1, None), 3_000_000
+    options = {"key": jax.random.key(0), "num_steps": length, "thin": length, "average": lambda x: 0.1 * x}
+    assert jaxmc.run(kernel, np.zeros(32, int), **options).average.value == pytest.approx(0.1, 1e-6)

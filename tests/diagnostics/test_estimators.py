@@ -117,7 +117,7 @@ def test_an_undefined_answer_is_nan_with_its_reason(diagnostic, draws, reason):
         (lambda: jaxmc.ess(np.zeros(10)), r"pass draws\[None\]"),
         (lambda: jaxmc.ess(np.eye(5), "median"), "method must be one of"),
         (lambda: jaxmc.ess(np.eye(5) * 1j), "real numbers"),
-        (lambda: jax.jit(jaxmc.rhat)(np.eye(5)), "outside jit"),
+        (lambda: jax.jit(jaxmc.autocorrelation)(np.eye(5)), "outside jit"),
         (lambda: jaxmc.nested_rhat(np.eye(5), [0, 0, 0, 1, 1]), "groups of one size"),
         (lambda: jaxmc.nested_rhat(np.eye(6), [0, 0, 1, 1]), "4 labels for 6 chains"),
         (lambda: jaxmc.ebfmi(np.zeros(10)), "chain, draw"),
@@ -126,3 +126,29 @@ def test_an_undefined_answer_is_nan_with_its_reason(diagnostic, draws, reason):
 def test_bad_input_is_named(call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         call()
+
+
+@pytest.mark.parametrize("kind", ["smooth", "tied", "far", "odd"])
+def test_traced_diagnostics_equal_those_of_numpy(kind):
+    draws = autoregression(np.random.default_rng(1), (2, 4, 101 if kind == "odd" else 100, 3), 0.7)
+    draws = np.float32({"tied": draws.round(), "far": 1e4 + draws}.get(kind, draws))
+
+    def everything(draws):
+        sizes = [jaxmc.ess({"x": draws}, method)["x"] for method in ("bulk", "tail", "mean", "sd")]
+        errors = [jaxmc.mcse(draws, method) for method in ("mean", "sd")]
+        return (
+            *sizes,
+            *errors,
+            jaxmc.rhat(draws),
+            jaxmc.rhat(draws, "split"),
+            jaxmc.nested_rhat(draws, [0, 0, 1, 1]),
+        )
+
+    found = np.swapaxes(jax.jit(jax.vmap(everything))(draws), 0, 1)
+    np.testing.assert_allclose(found, [everything(each) for each in draws], 1e-3)
+
+
+def test_traced_diagnostics_are_nan_for_constant_or_infinite_draws():
+    draws = RNG.normal(size=(4, 20, 3))
+    draws[..., 0], draws[2, 5, 1] = 1, np.inf
+    assert np.isnan(jax.jit(jaxmc.ess)(draws)).tolist() == [True, True, False]

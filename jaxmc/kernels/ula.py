@@ -1,0 +1,32 @@
+"""The unadjusted Langevin algorithm (Roberts and Tweedie, 1996)."""
+
+from typing import ClassVar
+
+import jax
+import jax.numpy as jnp
+
+from jaxmc.core.integrator import leapfrog
+from jaxmc.core.noise import Noise
+from jaxmc.core.scaled import ScaledKernel, draw_normals
+from jaxmc.core.state import Info, State, select
+
+
+class ULA(ScaledKernel):
+    """MALA's proposal with no accept test. It is INEXACT, by an amount that grows with `step_size`.
+
+    So nothing tunes it. A run of it can be differentiated as it is. A move out of the support is refused, and
+    counts as a divergence.
+    """
+
+    uses_gradient: ClassVar[bool] = True
+    decides: ClassVar[bool] = False
+    exact: ClassVar[bool] = False
+
+    def draw(self, key: jax.Array, state: State) -> Noise:
+        return Noise(draw_normals(key, state, extra=0)[0])
+
+    def move(self, state: State, noise: Noise) -> tuple[State, Info]:
+        moved = leapfrog(self, state, noise.own, self.step_size / 2, self.step_size, 1).state
+        sound = jnp.isfinite(moved.log_density)
+        state = select(sound, moved, state)
+        return state, Info(sound, sound, ~sound, -state.log_density, 1)
