@@ -26,7 +26,7 @@ def adapter_of(kernel: Kernel) -> Adapter:
     """
     if (named := kernel.adapter()) is not None:
         return named
-    fields = {field.name for field in dataclasses.fields(kernel)}  # type: ignore[arg-type]
+    fields = {field.name for field in dataclasses.fields(kernel)}
     if "step_size" not in fields or not kernel.exact or kernel.decides is False:
         return Adapter()
     return StepSizeAndMetric() if isinstance(getattr(kernel, "metric", None), Metric) else StepSize()

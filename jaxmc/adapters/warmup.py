@@ -12,12 +12,12 @@ from jaxmc.adapters.parts import adapter_of
 from jaxmc.adapters.step_size import target_acceptance
 from jaxmc.adapters.stragglers import restarted, typical
 from jaxmc.core import arguments
-from jaxmc.core.black_box import own_exceptions
 from jaxmc.core.composite import unaimed
 from jaxmc.core.driver import advance
 from jaxmc.core.kernel import Kernel
 from jaxmc.core.module import Array, PyTree
 from jaxmc.core.noise import for_each_shard, scramble, sharded_axes
+from jaxmc.core.precision import entry
 from jaxmc.core.refusal import undifferentiable
 from jaxmc.core.run import makes_decisions, start
 from jaxmc.core.state import State
@@ -29,7 +29,7 @@ LAST_REFIT, GROWTH, MOST_WINDOWS = 0.85, 1.3, 12
 RESTART_FROM = 0.3
 """Chains have this share of warm-up to find a mode of their own, before any that trail are restarted."""
 
-STEPS_RANGE = 2, 512
+STEPS_RANGE = 1.3, 512
 """The limit on evaluations in a move grows over warm-up. Long trajectories are wasted on a poor metric."""
 
 _NO_DERIVATIVE = (
@@ -53,7 +53,7 @@ def warmup(
         axis_name: Under `shard_map`, the axis that the chains are spread over. All shards get one kernel.
     """
     words, num_steps = arguments.key_words(key), arguments.count("num_steps", num_steps)
-    with own_exceptions():
+    with entry():
         moves, states, tried = start(kernel, positions, None)
         adapter = adapter_of(moves)
         if kernel.adapter() is None and type(adapter) is not Adapter and not makes_decisions(moves, states):
@@ -75,7 +75,7 @@ def warmup(
 
 def most_steps(progress: Array) -> Array:
     """The limit on the mean number of evaluations in a move."""
-    return STEPS_RANGE[0] * (STEPS_RANGE[1] / STEPS_RANGE[0]) ** progress
+    return STEPS_RANGE[0] * (STEPS_RANGE[1] / STEPS_RANGE[0]) ** (progress**2)
 
 
 def _schedule(num_steps: int, axis_name: Any) -> Phase:

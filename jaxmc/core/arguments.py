@@ -78,7 +78,7 @@ def key_words(key: Any) -> jax.Array:
     dtype, shape = getattr(key, "dtype", None), getattr(key, "shape", None)
     if dtype is not None and shape == () and jnp.issubdtype(dtype, jax.dtypes.prng_key):
         key = jax.random.key_data(key)
-    elif dtype != np.uint32 or shape != (2,):
+    elif dtype != np.uint32 or shape not in ((2,), (4,)):
         raise TypeError(
             f"key must be one key, such as jax.random.key(0), but is {key!r}. "
             "jaxmc gives each chain its own stream from it."

@@ -54,8 +54,11 @@ def _intercept() -> None:
     probe = np.zeros(1)
     typed = canonicalize_dtype_handlers[np.ndarray](probe)
     # JAX has no name for the cache. It is what holds the weak reference to an array that it has seen.
-    holders = gc.get_referrers(*weakref.getweakrefs(probe))
-    (cached,) = (each for each in holders if type(each).__module__.startswith("jaxlib"))
+    if not (holders := _jax_holders(probe)):  # The program has called gc.freeze, which hides it.
+        gc.unfreeze()
+        holders = _jax_holders(probe)
+        gc.freeze()
+    (cached,) = holders
     left_to_jax = np.ma.MaskedArray, type(typed)
 
     def convert(array: np.ndarray) -> np.ndarray:
@@ -68,3 +71,8 @@ def _intercept() -> None:
         return conversions[id(array)][1]
 
     canonicalize_dtype_handlers[np.ndarray] = convert
+
+
+def _jax_holders(array: np.ndarray) -> list[Any]:
+    holders = gc.get_referrers(*weakref.getweakrefs(array))
+    return [each for each in holders if type(each).__module__.startswith("jaxlib")]

@@ -3,6 +3,7 @@
 import functools
 import sys
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 import jax
@@ -40,11 +41,18 @@ def largest_divisor(number: int, most: int) -> int:
 
 def in_this_context(work: Callable[[], Any]) -> Callable[[], Any]:
     """`work`, for another thread. JAX's contexts belong to a thread, so the caller's are set again."""
-    x64, device = jax.enable_x64.value, jax.default_device.value
-    precision = jax.default_matmul_precision.value
+    settings: Any = (
+        jax.enable_x64,
+        jax.default_device,
+        jax.default_matmul_precision,
+        jax.numpy_dtype_promotion,
+    )
+    values = [setting.value for setting in settings]
 
     def in_context() -> Any:
-        with jax.enable_x64(x64), jax.default_device(device), jax.default_matmul_precision(precision):
+        with ExitStack() as stack:
+            for setting, value in zip(settings, values, strict=True):
+                stack.enter_context(setting(value))
             return work()
 
     return in_context

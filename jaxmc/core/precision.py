@@ -23,7 +23,14 @@ def working_in(dtype: DTypeLike) -> Iterator[None]:
     """The context of a call that is steered from the host. It changes no global setting."""
     if dtype is None or np.dtype(dtype) not in (np.float32, np.float64):
         raise ValueError(f"dtype must be numpy.float64 or numpy.float32, but is {dtype!r}.")
-    with jax.enable_x64(np.dtype(dtype) == np.float64), own_exceptions():
+    with jax.enable_x64(np.dtype(dtype) == np.float64), entry():
+        yield
+
+
+@contextmanager
+def entry() -> Iterator[None]:
+    """The context of any public call that steps chains. jaxmc's own code counts booleans as numbers."""
+    with jax.numpy_dtype_promotion("standard"), own_exceptions():
         yield
 
 
@@ -50,13 +57,13 @@ def snapshot(tree: PyTree, name: str = "", *, floats: bool = True, integers: boo
         if floats and jnp.issubdtype(dtype, jnp.inexact):
             dtype = np.dtype(complex if dtype.kind == "c" else float)
         dtype = jax.dtypes.canonicalize_dtype(int if integers and dtype in _SHORT_INTEGERS else dtype)
-        if isinstance(leaf, jax.Array):
-            if isinstance(leaf, jax.core.Tracer) or len(leaf.sharding.device_set) > 1:
-                return converted(where, leaf, dtype)
-            # A 64-bit JAX array is of no use outside 64-bit mode, so results hold NumPy's.
-            if leaf.dtype == dtype and not (floats and dtype.itemsize == 8):
-                return leaf
-        cast = converted(where, array := unmasked(where, leaf), dtype)
-        return cast.copy() if cast is array else cast
+        if not isinstance(leaf, jax.Array):
+            cast = converted(where, array := unmasked(where, leaf), dtype)
+            return cast.copy() if cast is array else cast
+        if leaf.dtype == dtype or isinstance(leaf, jax.core.Tracer) or len(leaf.sharding.device_set) > 1:
+            return converted(where, leaf, dtype)
+        return jax.device_put(
+            converted(where, np.asarray(leaf), dtype)
+        )  # Unlike astype, it compiles nothing.
 
     return map_arrays(copy, tree)

@@ -10,7 +10,6 @@ import numpy as np
 
 from jaxmc.core import arguments
 from jaxmc.core.averaging import Sums, num_batches
-from jaxmc.core.black_box import own_exceptions
 from jaxmc.core.blocks import count_blocks, in_blocks
 from jaxmc.core.dependence import chooses
 from jaxmc.core.driver import fill, put_rows, recorded, room
@@ -20,7 +19,7 @@ from jaxmc.core.kernel import Kernel
 from jaxmc.core.memory import check_draws_fit
 from jaxmc.core.module import PyTree
 from jaxmc.core.noise import for_each_shard, scramble
-from jaxmc.core.precision import snapshot
+from jaxmc.core.precision import entry, snapshot
 from jaxmc.core.refusal import undifferentiable
 from jaxmc.core.resuming import resumed
 from jaxmc.core.state import Info, State, averaged, empty_info, merged, select
@@ -121,7 +120,7 @@ def run(
     if average is not None:
         arguments.function("average", average)
     wider = _is_float64(positions) and not jax.enable_x64.value and not is_tracing()
-    with jax.enable_x64(wider or jax.enable_x64.value), own_exceptions():
+    with jax.enable_x64(wider or jax.enable_x64.value), entry():
         given, kept = kernel, record if average is None else _Both(record, average)
         kernel, states, tried = start(snapshot(kernel) if wider else kernel, positions, kept)
         num_chains, length = len(states.log_density), num_draws * thin

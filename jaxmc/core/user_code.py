@@ -5,8 +5,9 @@ from contextlib import contextmanager
 from typing import Any
 
 import jax
+import numpy as np
 
-from jaxmc.core.constants import fresh_constants
+from jaxmc.core.constants import converted, fresh_constants
 from jaxmc.core.module import PyTree
 from jaxmc.core.widening import FLOATS, in_float64
 
@@ -20,6 +21,9 @@ def call(function: Callable[..., PyTree], *inputs: PyTree) -> PyTree:
     """
     while isinstance(function, _JITTED):  # Its last trace may hold old data.
         function = function.__wrapped__  # type: ignore[attr-defined]
+    if not jax.enable_x64.value:
+        # A result's kernel may hold 64-bit JAX arrays, at which each operation would warn.
+        inputs = jax.tree.map(_canonical, inputs)
     leaves, structure = jax.tree.flatten((function, inputs))
     traced = [k for k, leaf in enumerate(leaves) if isinstance(leaf, jax.core.Tracer)]
 
@@ -43,6 +47,12 @@ def faithfully() -> Iterator[None]:
     # Over many chains, a GPU would otherwise multiply float32 matrices to ten bits, and bias the target.
     with jax.default_matmul_precision(jax.default_matmul_precision.value or "highest"), fresh_constants():
         yield
+
+
+def _canonical(leaf: Any) -> Any:
+    if not isinstance(leaf, jax.Array) or not isinstance(leaf.dtype, np.dtype):
+        return leaf
+    return converted("An argument", leaf, jax.dtypes.canonicalize_dtype(leaf.dtype))
 
 
 def _is_narrow(leaf: Any) -> bool:

@@ -30,7 +30,7 @@ TAILS = (0.05, 0.95)
 class Series:
     """The draws of a few scalar quantities, shaped (quantity, chain, draw). Statistics have one row each."""
 
-    def __init__(self, values: np.ndarray) -> None:
+    def __init__(self, values: Array) -> None:
         self.values, self._xp = values, namespace(values)
         self.flat = values.reshape(len(values), -1)
 

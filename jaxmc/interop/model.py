@@ -140,8 +140,7 @@ def _checkable(deterministics: Bound, parameters: Named) -> Named:
 def _completed(result: Result, derive: Bound, annotations: Named) -> Result:
     """`result` with the true values of all deterministic quantities, and the means to get the likelihood."""
     draws = {name: result.draws[name] for name in derive.program.position}
-    with result.precision():
-        deterministics, pointwise = derive.part(0), derive.part(1)
+    deterministics, pointwise = derive.part(0), derive.part(1)
     if deterministics.program.shapes:
         what, remedy = "The deterministic quantities", "Choose what to keep with record=."
         draws |= at_each_draw(deterministics.program, draws, (deterministics.data,), what, remedy)

@@ -76,10 +76,16 @@ class Bound:
     def of(cls, function: Callable[[PyTree], PyTree], position: PyTree) -> Self:
         """Trace `function` afresh, and keep the operations that it needs, with a copy of what they read."""
         jaxpr, constants, shapes = hoisted(functools.partial(call, function), position)
-        keep = [False] * len(constants) + [True] * len(jax.tree.leaves(position))
-        jaxpr, used = dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=keep)
-        data = [x if isinstance(x, jax.Array) else np.array(x) for x in itertools.compress(constants, used)]
-        return cls(Program(position, jaxpr, shapes), data)
+        whole = cls._cut(jaxpr, [True] * len(jaxpr.outvars), constants, position, shapes)
+        return cls(whole.program, [x if isinstance(x, jax.Array) else np.array(x) for x in whole.data])
+
+    @classmethod
+    def _cut(
+        cls, jaxpr: Any, outputs: list[bool], data: Sequence[Any], position: PyTree, shapes: PyTree
+    ) -> Self:
+        keep = [False] * len(data) + [True] * len(jax.tree.leaves(position))
+        jaxpr, used = dce_jaxpr(jaxpr, outputs, instantiate=keep)
+        return cls(Program(position, jaxpr, shapes), list(itertools.compress(data, used)))
 
     def __call__(self, position: PyTree) -> PyTree:
         return self.program(position, self.data)
@@ -92,7 +98,9 @@ class Bound:
 
     def part(self, index: int) -> Self:
         """One of the outputs, with only the operations and the data that it needs."""
-        return self.of(lambda position: self(position)[index], self.program.position)
+        program = self.program
+        outputs = [k == index for k, part in enumerate(program.shapes) for _ in jax.tree.leaves(part)]
+        return self._cut(program._jaxpr, outputs, self.data, program.position, program.shapes[index])
 
     @functools.cached_property
     def _identity(self) -> tuple[Any, ...]:

@@ -123,7 +123,7 @@ def _fingerprint(model: Any) -> list[Any]:
     return [
         [*symbolic, *model.rvs_to_transforms.values()],
         [_contents(value) for value in (*values, *starts)],
-        (model.check_bounds, pytensor.config.floatX),
+        (model.check_bounds, pytensor.config.floatX, jax.enable_x64.value),
     ]
 
 

@@ -11,7 +11,7 @@ import pytest
 from scipy import stats
 
 import jaxmc
-from tests.support import assert_follows, assert_mean, normal
+from tests.support import assert_follows, assert_mean, normal, sample
 
 KEY = jax.random.key(0)
 SCALES, CENTRE = np.array([0.01, 1.0, 30.0]), np.array([1.0, -5.0, 50.0])
@@ -173,6 +173,11 @@ def test_a_kernel_of_ones_own_is_tuned_by_its_step_size_or_its_adapter():
 def test_a_kernel_with_nothing_to_tune_is_only_stepped(kernel, positions):
     tuned, state = jaxmc.warmup(kernel, positions, key=KEY, num_steps=20)
     assert tuned is kernel and np.any(state.position != positions.astype(state.position.dtype))
+
+
+def test_sample_leaves_an_inexact_kernel_as_it_is():
+    with pytest.warns(jaxmc.SamplingWarning, match="inexact"):
+        assert sample(normal, 0.0, kernel=jaxmc.ULA(normal, 0.8)).kernel.step_size == 0.8
 
 
 def test_the_bias_of_unadjusted_langevin_is_the_known_one():

@@ -252,3 +252,20 @@ def test_a_kernel_and_a_constraint_of_ones_own_read_their_closures_afresh():
     kernel = Jump(normal, constraints=Scaled())
     for shift[0], scale[0] in ((1, 1), (2, 1), (2, 3)):
         assert jaxmc.run(kernel, np.ones((2, 1)), key=KEY, num_steps=1).draws[0, 0, 0] == shift * scale
+
+
+@pytest.mark.parametrize(
+    ("setting", "value"), [("numpy_dtype_promotion", "strict"), ("default_prng_impl", "rbg")]
+)
+def test_global_settings_of_jax_are_no_obstacle(setting, value):
+    before = getattr(jax, setting).value
+    jax.config.update(f"jax_{setting}", value)
+    try:
+        key = jax.random.PRNGKey(0)
+        kernel, state = jaxmc.warmup(jaxmc.NUTS(normal), np.zeros(8), key=key)
+        draws = jaxmc.run(kernel, state, key=key, num_steps=300).draws
+        result = jaxmc.sample(normal, 0.0, key=key, progress=False)
+    finally:
+        jax.config.update(f"jax_{setting}", before)
+    assert_follows(draws, stats.norm())
+    assert_follows(result.draws, stats.norm())

@@ -1,5 +1,8 @@
 """The numbers that are sampled are the numbers that were given."""
 
+import subprocess
+import sys
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -272,3 +275,25 @@ def test_a_callback_of_the_users_own_gets_and_gives_float64(declared, compilatio
     compilations.clear()
     sample(log_density, 1.7e9)
     assert not compilations
+
+
+@pytest.mark.filterwarnings("error")
+def test_jax_arrays_stay_jax_arrays():
+    def log_density(x, table):
+        return normal(x - table.at[0].add(1)[jnp.int32(x > 99)])
+
+    def model(table):
+        numpyro.factor("fit", log_density(numpyro.sample("x", dist.Normal(0, 1e3)), table))
+
+    table = jnp.array([2.0, 0.0])
+    result = sample(log_density, 0.0, args=(table,))
+    assert_within(result.sensitivity(0), np.array([1.0, 0]))
+    assert_mean(jaxmc.sample_numpyro(model, table, key=KEY, progress=False).draws["x"], 3)
+    draws = jax.jit(lambda: jaxmc.run(result.kernel, result.state, key=KEY, num_steps=100).draws)()
+    assert_mean(draws, 3)
+    assert jax.jit(result.kernel.init)(3.0).log_density == 0
+
+
+def test_a_program_that_has_frozen_its_objects():
+    program = "import gc, jaxmc; gc.freeze(); jaxmc.RandomWalk(lambda x: -x).init(1.0)"
+    assert subprocess.run([sys.executable, "-c", program]).returncode == 0
