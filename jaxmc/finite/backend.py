@@ -38,14 +38,23 @@ def numerical(*static: str) -> Callable[[Callable[..., Any]], Callable[..., Any]
         @functools.wraps(function)
         def run(*args: Any, **options: Any) -> Any:
             if is_traced((args, options)):
-                with jax.default_matmul_precision("highest"):
-                    return compiled(*args, **options)
+                return compiled(*fresh(args), **options)
             with np.errstate(all="ignore"):
                 return function(*args, **options)
 
         return run
 
     return decorate
+
+
+def fresh(tree: PyTree) -> PyTree:
+    """New views of the NumPy arrays. JAX converts an array object once, and keeps that in any precision."""
+    return jax.tree.map(lambda leaf: leaf[...] if isinstance(leaf, np.ndarray) else leaf, tree)
+
+
+def dot(left: Any, right: Any) -> Array:
+    """left @ right, in full precision. By default a GPU rounds the factors to 10 bits."""
+    return jnp.matmul(left, right, precision="highest") if is_traced((left, right)) else left @ right
 
 
 def constant(value: Array) -> Array:

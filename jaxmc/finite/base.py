@@ -14,7 +14,7 @@ from jaxmc.core.arguments import is_traced
 from jaxmc.core.kernel import Kernel
 from jaxmc.core.module import Array, PyTree, static
 from jaxmc.finite import stochastic
-from jaxmc.finite.backend import constant, defined, namespace
+from jaxmc.finite.backend import constant, defined, fresh, namespace
 from jaxmc.finite.graph import Classes, Cycles, Graph, ask
 from jaxmc.finite.labels import Labels
 from jaxmc.finite.sparse import Sparse, check_dense
@@ -74,7 +74,7 @@ class Chain(Kernel):
         """The transition matrix: an array, a SciPy CSR array, or a LinearOperator if it also teleports."""
         rows = self._stored
         if not isinstance(rows, Sparse):
-            return rows
+            return fresh(rows)
         if rows.leave is None:
             return rows.entries.copy()
         return scipy.sparse.linalg.LinearOperator(rows.shape, rows.__matmul__, rows.T.__matmul__, dtype=float)
@@ -106,7 +106,7 @@ class Chain(Kernel):
             memory[name] = value
         return value
 
-    @remembered
+    @property
     def _rows(self) -> Any:
         """A float64 array, a `Sparse`, or a tracer."""
         rows = self._stored
@@ -116,8 +116,12 @@ class Chain(Kernel):
                 "Map over it: jax.vmap(lambda chain: ...)(chains)."
             )
         if isinstance(rows, jax.Array) and not is_traced(rows):
-            return stochastic.stochastic(*stochastic.square("matrix", rows, self._labels)[:2])
-        return rows
+            rows = self._rows_on_host
+        return rows[...] if isinstance(rows, np.ndarray) else rows  # See `fresh`.
+
+    @remembered
+    def _rows_on_host(self) -> np.ndarray:
+        return stochastic.stochastic(*stochastic.square("matrix", self._stored, self._labels)[:2])
 
     @remembered
     def _graph(self) -> Graph | Array:
@@ -166,7 +170,7 @@ class Chain(Kernel):
     def _as_dense(self, purpose: str) -> Self:
         """The same chain, with its matrix as an array."""
         matrix = self._dense(purpose)
-        return self if matrix is self._rows else self._of(matrix, self._labels, self._rounding)
+        return self._of(matrix, self._labels, self._rounding) if isinstance(self._rows, Sparse) else self
 
     def _answer(self, value: Array, factor: Array = 1.0) -> Array:
         """`value` times a factor from `defined`, and NaN if a traced matrix was not stochastic."""

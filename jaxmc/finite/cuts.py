@@ -6,7 +6,7 @@ import numpy as np
 
 from jaxmc.core.arguments import is_traced
 from jaxmc.core.module import Array
-from jaxmc.finite.backend import constant, defined, log, log_sum, namespace
+from jaxmc.finite.backend import constant, defined, dot, log, log_sum, namespace
 from jaxmc.finite.balance import reverse
 from jaxmc.finite.base import Chain
 from jaxmc.finite.equilibrium import stationary
@@ -25,7 +25,7 @@ def conductance(chain: Chain, states: Any) -> Array:
     # Flows both ways are equal. From the lighter side, no weight exceeds 1.
     lighter = inside == (constant(ours) <= constant(theirs))
     rows = chain._dense("A traced set", 2) if is_traced(lighter) else chain._rows
-    return xp.exp(xp.where(lighter, logs - least, -np.inf)) @ (rows @ ~lighter) * factor
+    return dot(xp.exp(xp.where(lighter, logs - least, -np.inf)), dot(rows, ~lighter)) * factor
 
 
 def bottleneck(chain: Chain) -> list[Any]:

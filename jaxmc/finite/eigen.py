@@ -16,7 +16,7 @@ import numpy as np
 from jaxmc.core.arguments import is_traced
 from jaxmc.core.host import serial_blas
 from jaxmc.core.module import Array
-from jaxmc.finite.backend import bounded_exp, constant, namespace, numerical, repeat, when, while_any
+from jaxmc.finite.backend import bounded_exp, constant, dot, namespace, numerical, repeat, when, while_any
 from jaxmc.finite.stochastic import compose
 
 SCALE_RANGE = 0.6
@@ -120,7 +120,7 @@ def _refined(count: int, vectors: bool, matrix: Array, shape: Shape) -> Spectrum
     unit, values = rank < shape.num_unit, found.values
     gaps = xp.where(unit, 0, xp.maximum(found.gaps, 0))
     if vectors:  # A power may order the slow vectors differently, so their values are read off them.
-        rayleigh = lambda: (found.left @ _scaled(matrix, shape) * found.right.T).sum(1)  # noqa: E731
+        rayleigh = lambda: (dot(found.left, _scaled(matrix, shape)) * found.right.T).sum(1)  # noqa: E731
         values = xp.where(gaps < visible, when(time > 1, rayleigh, lambda: found.values), values)
     values = xp.where(gaps < visible, values / abs(values) * (1 - gaps), values)
     return found._replace(values=values, gaps=gaps, errors=xp.where(unit, 0, found.errors))
@@ -174,7 +174,7 @@ def _general(matrix: Array, vectors: bool) -> Spectrum:
     near = identity | (abs(others[:, None] - values) <= xp.maximum(2 * moved, eps**0.5))
     left = when(
         near.sum() > size,
-        lambda: xp.linalg.solve(xp.where(near, left @ right, 0) + eps**2 * identity, left),
+        lambda: xp.linalg.solve(xp.where(near, dot(left, right), 0) + eps**2 * identity, left),
         lambda: left / (left * right.T).sum(1, keepdims=True),
     )
     return found._replace(right=right, left=left)
@@ -206,16 +206,16 @@ def _(count: int, vectors: bool, primals: Any, tangents: Any) -> tuple[Spectrum,
     """First-order perturbation. Equal eigenvalues share the mean of their derivatives."""
     (matrix, shape), eps = primals, np.finfo(primals[0].dtype).eps
     values, gaps, errors, right, left = full = _differentiable(count, True, matrix, shape)
-    change = left @ (_scaled(tangents[0], shape) @ right)
+    change = dot(left, dot(_scaled(tangents[0], shape), right))
     level = abs(gaps[:, None] - gaps) <= eps**0.5 * gaps
     slow = (gaps < 0.1) & (values.real > 0) & (values.imag == 0)
     apart = jnp.where(slow[:, None] & slow, gaps[:, None] - gaps, values - values[:, None])
     equal = level & (abs(apart) <= eps**0.5)
-    d_values = equal @ change.diagonal() / equal.sum(1).astype(gaps.dtype)
+    d_values = dot(equal, change.diagonal()) / equal.sum(1).astype(gaps.dtype)
     direction = values.conj() / jnp.where(values == 0, 1, abs(values))
-    d_gaps = jnp.where(gaps == 0, 0, -(level @ (direction * d_values).real) / level.sum(1))
+    d_gaps = jnp.where(gaps == 0, 0, -dot(level, (direction * d_values).real) / level.sum(1))
     d_found = Spectrum(d_values, d_gaps.astype(gaps.dtype), jnp.zeros_like(errors))
     if not vectors:
         return Spectrum(values, gaps, errors), d_found
     mixing = jnp.where(equal, 0, change / jnp.where(equal, 1, apart))
-    return full, d_found._replace(right=right @ mixing, left=-mixing @ left)
+    return full, d_found._replace(right=dot(right, mixing), left=-dot(mixing, left))

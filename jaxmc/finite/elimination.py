@@ -18,6 +18,7 @@ from jaxmc.finite.backend import (
     checked,
     constant,
     divide,
+    dot,
     largest_log,
     log,
     namespace,
@@ -111,7 +112,7 @@ def accumulate(packed: Array, costs: Array) -> Array:
 def product(left: Array, right: Array) -> Array:
     """left @ right. On the host it is SciPy's, like the solves: NumPy's threads would spin against those."""
     if is_traced((left, right)):
-        return left @ right
+        return dot(left, right)
     if right.ndim == 2:
         return scipy.linalg.blas.dgemm(1.0, right.T, left.T).T
     by_rows = left.flags.c_contiguous  # BLAS reads by columns, and would otherwise be given a copy.
@@ -123,8 +124,8 @@ def average(weights: Array, values: Array) -> Array:
     xp, infinite = namespace(weights, values), values == np.inf
 
     def guarded() -> Array:
-        reached = constant(weights) @ infinite.astype(weights.dtype) > 0
-        return xp.where(reached, np.inf, weights @ xp.where(infinite, 0, values))
+        reached = dot(constant(weights), infinite.astype(weights.dtype)) > 0
+        return xp.where(reached, np.inf, dot(weights, xp.where(infinite, 0, values)))
 
     return when(infinite.any(), guarded, lambda: product(weights, values))
 
@@ -138,7 +139,8 @@ def log_substitute(lower: Array, log_right: Array) -> Array:
         weights = xp.where(index < k, -lower[k], index == k)
         top = xp.where(weights > 0, log(constant(weights)) + constant(logs), -np.inf).max()
         usable = xp.isfinite(top) & (lower[k, k] > 0)
-        total = xp.where(usable, weights @ bounded_exp(xp.where(usable & (logs < np.inf), logs - top, 0)), 1)
+        shares = bounded_exp(xp.where(usable & (logs < np.inf), logs - top, 0))
+        total = xp.where(usable, dot(weights, shares), 1)
         value = top + xp.log(total) - xp.log(xp.where(usable, lower[k, k], 1))
         return put(logs, k, xp.where(usable | (top == -np.inf), value, np.inf))
 

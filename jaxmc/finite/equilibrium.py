@@ -5,9 +5,10 @@ from typing import Any
 import numpy as np
 import scipy
 
+from jaxmc.core.host import serial_blas
 from jaxmc.core.module import Array
 from jaxmc.finite import masses
-from jaxmc.finite.backend import constant, defined, log_sum, namespace
+from jaxmc.finite.backend import constant, defined, dot, log_sum, namespace
 from jaxmc.finite.base import Chain
 from jaxmc.finite.graph import Graph
 from jaxmc.finite.masses import Masses
@@ -62,7 +63,7 @@ def entropy_rate(chain: Chain) -> Array:
     if not isinstance(rows, Sparse):
         xp = namespace(rows)
         moves = xp.where(np.eye(len(rows), dtype=bool), 0, rows)
-        return law @ (_surprise(moves).sum(1) + _surprise_of_staying(rows.diagonal(), moves.sum(1)))
+        return dot(law, _surprise(moves).sum(1) + _surprise_of_staying(rows.diagonal(), moves.sum(1)))
     origin, destination = origins(rows.entries), rows.entries.indices
     moving = origin != destination
     origin, destination, stored = origin[moving], destination[moving], rows.entries.data[moving]
@@ -82,9 +83,9 @@ def asymptotic_variance(chain: Chain, values: Any) -> Array:
     law, values = stationary(chain), chain._labels.values("values", values)
     xp = namespace(law, values)
     defined(xp.isfinite(constant(values)).all(), lambda: ValueError("values must be finite."))
-    centred = values - law @ values
+    centred = values - dot(law, values)
     ahead = Stopping(chain, np.arange(len(law)) == constant(law).argmax()).accumulate_signed(centred)
-    return xp.maximum(law @ (centred * (2 * (ahead - law @ ahead) - centred)), 0)
+    return xp.maximum(dot(law, centred * (2 * (ahead - dot(law, ahead)) - centred)), 0)
 
 
 def class_masses(chain: Chain, exact_logs: bool) -> Masses:
@@ -103,10 +104,11 @@ def _sparse_masses(chain: Chain, exact_logs: bool) -> Masses:
     matrix, size = chain._rows.with_hub, chain.num_states
     logs, counts = np.where(closed, 0.0, -np.inf), np.bincount(label)
     members, ends = np.argsort(label, kind="stable"), np.cumsum(counts)
-    for k in np.unique(label[closed & (counts[label] > 1)]):
-        states = members[ends[k] - counts[k] : ends[k]]
-        found = _log_masses(matrix if len(counts) == 1 else matrix[states][:, states], exact_logs)
-        logs[states] = found - log_sum(found[states < size])
+    with serial_blas():
+        for k in np.unique(label[closed & (counts[label] > 1)]):
+            states = members[ends[k] - counts[k] : ends[k]]
+            found = _log_masses(matrix if len(counts) == 1 else matrix[states][:, states], exact_logs)
+            logs[states] = found - log_sum(found[states < size])
     return Masses(np.exp(logs[:size]), logs[:size], chain._classes.root.sum() == 1)
 
 

@@ -11,10 +11,22 @@ from jaxmc.core.arguments import is_traced
 from jaxmc.core.memory import check_fits
 from jaxmc.core.module import Array
 from jaxmc.finite import stochastic
-from jaxmc.finite.backend import constant, defined, log, namespace, numerical, put, repeat, when, while_any
+from jaxmc.finite.backend import (
+    constant,
+    defined,
+    dot,
+    fresh,
+    log,
+    namespace,
+    numerical,
+    put,
+    repeat,
+    when,
+    while_any,
+)
 from jaxmc.finite.base import Chain
 from jaxmc.finite.equilibrium import stationary
-from jaxmc.finite.labels import Labels
+from jaxmc.finite.labels import Labels, unmasked
 from jaxmc.finite.sequences import as_sequences
 from jaxmc.finite.sparse import Sparse
 from jaxmc.finite.stochastic import compose
@@ -33,7 +45,7 @@ LEAST_EPS = 1e-12
 def total_variation(first: Any, second: Any) -> Array:
     """Half the sum of the absolute differences between distributions on the last axis."""
     xp = namespace(first, second)
-    first, second = xp.asarray(first, float), xp.asarray(second, float)
+    first, second = (xp.asarray(p if is_traced(p) else fresh(unmasked(p)), float) for p in (first, second))
     if not first.ndim or first.shape[-1:] != second.shape[-1:]:
         raise ValueError(
             f"The distributions must be equally long, but have shapes {first.shape} and {second.shape}."
@@ -171,7 +183,7 @@ def _stride(chain: Chain, law: Array, num_steps: Any, count: int) -> tuple[Any, 
 @numerical("times")
 def _advance(rows: Any, laws: Array, times: int) -> Array:
     laws = laws.astype(namespace(rows, laws).result_type(laws, getattr(rows, "dtype", float)))
-    laws = repeat(times, lambda _, laws: laws @ rows, laws)
+    laws = repeat(times, lambda _, laws: dot(laws, rows), laws)
     return laws / laws.sum(-1, keepdims=True)
 
 
@@ -203,7 +215,7 @@ def _mixing_time(matrix: Array, law: Array, starts: Array, eps: Array) -> Array:
 
     def unfinished(carry: Any) -> Array:
         level, square, _ = carry
-        return (level < limits.maxexp) & far(square if starts is None else starts @ square)
+        return (level < limits.maxexp) & far(square if starts is None else dot(starts, square))
 
     def climb(carry: Any) -> Any:
         (level, square, kept), go = carry, unfinished(carry)

@@ -12,7 +12,6 @@ import numpy as np
 
 from jaxmc.core.arguments import is_traced
 from jaxmc.core.module import Array
-from jaxmc.finite.backend import namespace
 
 
 class Labels:
@@ -50,11 +49,9 @@ class Labels:
             ):  # A flat list of labels needs none of what follows.
                 return np.fromiter(map(self._indices.__getitem__, states), int, len(states))
         if is_traced(states):
-            states = jnp.asarray(states)
-            if self._numeric and not isinstance(self.names, range):
-                match = states[..., None] == jnp.asarray(self.names)
-                return jnp.where(match.any(-1), match.argmax(-1), -1)
-            return jnp.where((states >= 0) & (states < len(self)) & (states % 1 == 0), states, -1).astype(int)
+            return self._traced_index(jnp.asarray(states))
+        if np.ma.is_masked(states):
+            raise ValueError("A masked entry is not a state.")
         if isinstance(states, jax.Array | np.ndarray | np.generic):
             states = np.asarray(states)
             if states.dtype.kind in "iu" and (isinstance(self.names, range) or not self._numeric):
@@ -97,7 +94,7 @@ class Labels:
                 raise ValueError(f"{name} has no value for state {self.names[absent]!r}.")
             values = [given.get(index, missing) for index in range(len(self))]
         try:
-            values = namespace(values).asarray(values, float)
+            values = jnp.asarray(values, float) if is_traced(values) else np.array(unmasked(values), float)
         except ValueError as error:
             raise ValueError(f"{name} must hold a number for each state, but is {values!r}.") from error
         if values.shape != (len(self),):
@@ -117,6 +114,26 @@ class Labels:
     def listed(self, indices: Any) -> list[Any]:
         """The labels of a vector of indices."""
         return [self.names[index] for index in np.asarray(indices).tolist()]
+
+    def _traced_index(self, states: jax.Array) -> jax.Array:
+        whole = not jnp.issubdtype(states.dtype, jnp.floating)
+        states = states.astype(int) if whole and states.dtype.itemsize < 4 else states
+        if isinstance(self.names, range) or not self._numeric:
+            known = (states >= 0) & (states < len(self)) & (states % 1 == 0)
+            return jnp.where(known, states.astype(int), -1)
+        # A label that the type cannot hold matches nothing, and neither do two that it cannot tell apart.
+        limits = np.iinfo(states.dtype) if whole else jnp.finfo(states.dtype)
+        held = [
+            isinstance(name, int | float)
+            and int(limits.min) <= name <= int(limits.max)
+            and not (whole and name % 1)
+            for name in self.names
+        ]
+        names = np.array(
+            [name if fits else 0 for name, fits in zip(self.names, held, strict=True)], states.dtype
+        )
+        match = (states[..., None] == names) & np.array(held)
+        return jnp.where(match.sum(-1) == 1, match.argmax(-1), -1)
 
     def _find(self, state: Any) -> int | None:
         state = state.item() if isinstance(state, np.generic) else state
@@ -141,8 +158,9 @@ class Labels:
 
     @functools.cached_property
     def _array(self) -> np.ndarray:
-        if set(map(type, self.names)) in ({int}, {str}, {float}, {bool}):
-            return np.array(self.names)
+        if len(types := set(map(type, self.names))) == 1 and types <= {int, str, float, bool}:
+            with contextlib.suppress(OverflowError):
+                return np.array(self.names, types.pop())
         return np.fromiter(self.names, object, len(self))
 
 
@@ -172,6 +190,11 @@ def encode(values: Any, states: Iterable[Hashable] | None) -> tuple[np.ndarray, 
         return codes, Labels(seen)
     labels = Labels(states)
     return labels.index(seen).astype(np.int32)[codes], labels
+
+
+def unmasked(values: Any) -> np.ndarray:
+    """An array with NaN for masked entries, where `np.asarray` would show what lies under the mask."""
+    return values.astype(float).filled(np.nan) if np.ma.is_masked(values) else np.asarray(values)
 
 
 def _span(integers: np.ndarray) -> int:

@@ -13,6 +13,7 @@ from jaxmc.finite.backend import (
     checked,
     constant,
     divide,
+    dot,
     in_cache,
     log,
     log_sum,
@@ -129,7 +130,7 @@ def _blocked(matrix: Array, graph: Graph | None, exact_logs: bool) -> Masses:
 
     def quick(packed: Array, entering: Array, closed: Array, together: Array) -> tuple[Any, Array]:
         visits = elimination.triangular(packed, entering, lower=True, transpose=True)
-        totals = when(~together.all(), lambda: together @ visits, lambda: visits.sum() + 0 * visits)
+        totals = when(~together.all(), lambda: dot(together, visits), lambda: visits.sum() + 0 * visits)
         mass = divide(visits, xp.where(totals > 0, totals, 1))
         sound = ~closed | (visits * packed.diagonal() > _least_flow(packed) * visits.max())
         return (mass, log(mass)), sound.all() & xp.isfinite(totals).all()

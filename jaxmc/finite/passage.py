@@ -9,7 +9,7 @@ from jaxmc.core.arguments import is_traced
 from jaxmc.core.memory import check_fits
 from jaxmc.core.module import Array
 from jaxmc.finite import elimination
-from jaxmc.finite.backend import constant, defined, divide, namespace, numerical, put, reciprocal
+from jaxmc.finite.backend import constant, defined, divide, dot, namespace, numerical, put, reciprocal
 from jaxmc.finite.balance import reverse
 from jaxmc.finite.base import Chain
 from jaxmc.finite.equilibrium import class_masses, stationary
@@ -76,7 +76,7 @@ def kemeny(chain: Chain) -> Array:
     law, (visits, times) = _around_heaviest(chain)
     xp = namespace(law)
     # The trace of the group inverse. Transient states add to it, and are never visited again.
-    return xp.where(chain._classes.closed, visits.diagonal(), 0).sum() - law @ times
+    return xp.where(chain._classes.closed, visits.diagonal(), 0).sum() - dot(law, times)
 
 
 def fundamental_matrix(chain: Chain) -> Array:
@@ -91,7 +91,7 @@ def fundamental_matrix(chain: Chain) -> Array:
         return expected_visits(chain, closed)[np.ix_(~closed, ~closed)]
     law, (visits, times) = _around_heaviest(chain)
     deviation = visits - times[:, None] * law
-    return (deviation - law @ deviation + law) * defined(closed.all(), ValueError)
+    return (deviation - dot(law, deviation) + law) * defined(closed.all(), ValueError)
 
 
 def expected_visits(chain: Chain, target: Any) -> Array:

@@ -11,7 +11,7 @@ from jaxmc.core.arguments import is_traced
 from jaxmc.finite import stochastic
 from jaxmc.finite.backend import constant, defined, namespace
 from jaxmc.finite.base import AnyChain, Chain
-from jaxmc.finite.labels import Labels, encode
+from jaxmc.finite.labels import Labels, encode, unmasked
 from jaxmc.finite.sparse import Sparse, check_dense
 
 DeadEnds = Literal["stay", "teleport"] | None
@@ -100,7 +100,7 @@ def from_graph(
         graph = list(graph.edges() if weight is None else graph.edges(data=weight, default=1))
     ends, weights = _columns(graph)
     if not isinstance(weight, str):
-        weights = None if weight is None else namespace(weight).asarray(weight)
+        weights = None if weight is None else jnp.asarray(weight) if is_traced(weight) else unmasked(weight)
     codes, labels = encode(ends, states)
     if not len(labels):
         raise ValueError("graph has no states.")
@@ -169,7 +169,7 @@ def _columns(edges: Any) -> tuple[Any, Any]:
         if edges.ndim != 2 or edges.shape[1] not in (2, 3):
             raise ValueError(f"Edges must have two or three columns, but have shape {edges.shape}.")
         ends = edges[:, :2].ravel()
-        if ends.dtype.kind == "f" and np.isfinite(ends).all() and (ends % 1 == 0).all():
+        if ends.dtype.kind == "f" and (abs(ends) < 2**63).all() and (ends % 1 == 0).all():
             ends = ends.astype(np.int64)  # They became floats by sharing an array with the weights.
         return ends, edges[:, 2] if edges.shape[1] == 3 else None
     edges = list(edges)

@@ -38,7 +38,13 @@ class Sparse:
 
     def __matmul__(self, columns: np.ndarray) -> np.ndarray:
         product = self.entries @ columns
-        return product if self.leave is None else product + np.multiply.outer(self.leave, self.land @ columns)
+        return (
+            product if self.leave is None else product + np.multiply.outer(self.leave, self._landed(columns))
+        )
+
+    def _landed(self, columns: np.ndarray) -> np.ndarray:
+        """land @ columns, without BLAS. On a busy machine each call would wait for its threads."""
+        return np.einsum("i,i...", self.land, columns)
 
     def __rmatmul__(self, rows: np.ndarray) -> np.ndarray:
         return (self.T @ rows.T).T if self.leave is not None else rows @ self.entries

@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 import scipy
 
-from jaxmc.core.host import serial_blas
 from jaxmc.finite.eigen import Spectrum, by_modulus
 from jaxmc.finite.remainder import band, factorise, fills_little
 from jaxmc.finite.sparse import Sparse, origins
@@ -113,10 +112,7 @@ def _search(
         operator = scipy.sparse.linalg.LinearOperator(
             rows.shape, lambda x: deflated(apply, x, times), dtype=float
         )
-        with serial_blas():
-            return solver(
-                operator, wanted, v0=start, ncv=max(3 * wanted, BASIS), maxiter=restarts, tol=tolerance
-            )
+        return solver(operator, wanted, v0=start, ncv=max(3 * wanted, BASIS), maxiter=restarts, tol=tolerance)
 
     with suppress(scipy.sparse.linalg.ArpackNoConvergence):
         found, vectors = arnoldi(rows.__matmul__, wanted, TRIAL_RESTARTS)

@@ -8,9 +8,10 @@ import numpy as np
 
 from jaxmc.core import arguments
 from jaxmc.core.arguments import is_traced
+from jaxmc.core.host import serial_blas
 from jaxmc.core.module import Array
 from jaxmc.finite import eigen, sparse_eigen
-from jaxmc.finite.backend import AccuracyWarning, constant, defined, namespace, put, reciprocal
+from jaxmc.finite.backend import AccuracyWarning, constant, defined, dot, namespace, put, reciprocal
 from jaxmc.finite.balance import potential, reverse
 from jaxmc.finite.base import Chain
 from jaxmc.finite.eigen import Shape, Spectrum
@@ -85,7 +86,7 @@ def perron_frobenius(chain: Chain, within: Any = None) -> Eigenpairs:
     inside, found = _confined(chain, within, vectors=True)
     right, left = found.right[:-1, 1].real * inside, found.left[1, :-1].real * inside
     left = left / left.sum()
-    return Eigenpairs(found.values[1].real, right / (left @ right), left)
+    return Eigenpairs(found.values[1].real, right / dot(left, right), left)
 
 
 def spectral_radius(chain: Chain, within: Any = None) -> Array:
@@ -150,7 +151,8 @@ def leading(chain: Chain, count: int, vectors: bool = False) -> Spectrum:
 
     def compute() -> Spectrum:
         if isinstance(chain._rows, Sparse) and chain.num_states > max(DENSE_STATES, 10 * count):
-            found = _sparse(chain, count)
+            with serial_blas():
+                found = _sparse(chain, count)
             if chain.num_states > 2 * DENSE_STATES or (found.errors <= TOLERANCE[8]).all():
                 return found
         matrix = chain._dense("This part of the spectrum", 16 if vectors else 8)
@@ -192,7 +194,7 @@ def _confined(chain: Chain, within: Any, vectors: bool) -> tuple[Array, Spectrum
     xp = namespace(inside, matrix)
     factor = defined(inside.any(), lambda: ValueError("within must hold at least one state."))
     kept = xp.pad(xp.where(inside[:, None] & inside, matrix, 0), (0, 1))
-    kept = put(kept, (slice(None), -1), xp.append(xp.where(inside, matrix @ ~inside, 1), 1))
+    kept = put(kept, (slice(None), -1), xp.append(xp.where(inside, dot(matrix, ~inside), 1), 1))
     confined = Chain(kept * factor)
     if vectors:
         leaks = confined._classes.root.sum() == 1

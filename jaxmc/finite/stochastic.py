@@ -9,8 +9,8 @@ import scipy
 
 from jaxmc.core.arguments import is_traced
 from jaxmc.core.module import Array
-from jaxmc.finite.backend import constant, defined, namespace, when
-from jaxmc.finite.labels import Labels
+from jaxmc.finite.backend import constant, defined, dot, namespace, when
+from jaxmc.finite.labels import Labels, unmasked
 from jaxmc.finite.sparse import Sparse, origins, with_data
 
 SUM_ERROR = 1e-5
@@ -31,7 +31,7 @@ def square(name: str, matrix: Any, states: Any) -> tuple[Any, Labels, float]:
         matrix = jnp.asarray(matrix)
     elif not scipy.sparse.issparse(matrix):
         try:
-            matrix = np.asarray(matrix)
+            matrix = unmasked(matrix)
             matrix = matrix.astype(float) if matrix.dtype == object else matrix
         except (TypeError, ValueError) as error:
             raise ValueError(f"{name} must be a square table of numbers, in rows of equal length.") from error
@@ -47,7 +47,9 @@ def square(name: str, matrix: Any, states: Any) -> tuple[Any, Labels, float]:
 
     rounding = float(jnp.finfo(matrix.dtype if jnp.issubdtype(matrix.dtype, jnp.floating) else float).eps)
     if scipy.sparse.issparse(matrix):
-        matrix = scipy.sparse.csr_array(matrix, dtype=float, copy=True)
+        if matrix.format == "coo":  # SciPy would add up repeated entries in their own type, which can wrap.
+            matrix = scipy.sparse.coo_array((matrix.data.astype(float), matrix.coords), matrix.shape)
+        matrix = scipy.sparse.csr_array(matrix.tocsr(), dtype=float, copy=True)
         matrix.sum_duplicates()
         rows, columns = origins(matrix), matrix.indices
         data = not_negative(name, matrix.data, rounding, lambda k: labels.listed([rows[k], columns[k]]))
@@ -84,7 +86,7 @@ def scaled(matrix: Any, totals: Array) -> Any:
 
 def compose(first: Array, second: Array) -> Array:
     """One after the other. Rows are rescaled, since squaring would double their rounding error each time."""
-    product = first @ second
+    product = dot(first, second)
     return product / product.sum(-1, keepdims=True)
 
 

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from jaxmc.core.arguments import is_traced
+from jaxmc.core.host import serial_blas
 from jaxmc.core.module import Array
 from jaxmc.finite import elimination
 from jaxmc.finite.backend import constant, namespace, numerical
@@ -31,7 +32,8 @@ class Stopping:
         if isinstance(self.rows, Sparse):
             matrix = self.rows.with_hub
             self.spare = matrix.shape[0] - len(target)
-            self.reduction = Reduction(matrix, np.pad(self.stop, (0, self.spare)))
+            with serial_blas():
+                self.reduction = Reduction(matrix, np.pad(self.stop, (0, self.spare)))
         else:
             self.packed = _stopped(chain._dense("A passage time", 4), self.stop, self.order)
 
@@ -60,7 +62,8 @@ class Stopping:
         return found - xp.maximum(constant(found) - 1, 0) + ends
 
     def _reduced(self, costs: np.ndarray) -> np.ndarray:
-        return self.reduction.accumulate(costs)[: len(self.stop)]
+        with serial_blas():
+            return self.reduction.accumulate(costs)[: len(self.stop)]
 
 
 _stopped = numerical()(elimination.stopped)

@@ -47,7 +47,7 @@ def period(chain: Chain, state: Any = None) -> Any:
         mask = chain._labels.mask("state", state)
         found = chain._answer((chain._cycles.period * mask).sum(), _one(mask))
     elif is_traced(chain._graph):
-        found = chain._answer(ask(_common_period, chain._graph))
+        found = chain._answer(ask(_common_period, chain._graph).astype(chain._rows.dtype).sum())
     else:
         return _least_multiple(chain._graph)
     return found if is_traced(found) else int(found)
@@ -82,7 +82,9 @@ def _least_multiple(graph: Graph) -> int:
 
 
 def _common_period(graph: Graph) -> Any:
-    return np.float32(_least_multiple(graph))
+    """As two numbers that add up to it, since one float32 would round it."""
+    period = _least_multiple(graph)
+    return np.array([period, period - int(np.float32(period))], np.float32)
 
 
 def _grouped(chain: Chain, chosen: np.ndarray) -> list[list[Any]]:

@@ -1,6 +1,7 @@
 """Simulation, at O(1) a step, from alias tables."""
 
-from functools import partial
+from collections.abc import Callable
+from functools import cache, partial
 from typing import Any, ClassVar
 
 import jax
@@ -113,7 +114,7 @@ def init(chain: Chain, position: Any) -> State:
 
 def evaluate(chain: Chain, free: Array) -> State:
     """The state at an index."""
-    return state_at(free, chain.num_states)
+    return init(chain, free)
 
 
 def step(chain: Chain, state: State, key: jax.Array) -> tuple[State, Info]:
@@ -131,9 +132,8 @@ def state_at(index: Array, size: int) -> State:
         raise TypeError(
             f"A chain's position must be one state, but has dtype {index.dtype} and shape {index.shape}."
         )
-    return State(
-        index.astype(jnp.int32), jnp.where((index >= 0) & (index < size), 0, -jnp.inf).astype(jnp.float32)
-    )
+    known = (index == (narrow := index.astype(jnp.int32))) & (narrow >= 0) & (narrow < size)
+    return State(jnp.where(known, narrow, -1), jnp.where(known, 0, -jnp.inf).astype(jnp.float32))
 
 
 def _moved(state: State, later: Array, size: int) -> tuple[State, Info]:
@@ -183,7 +183,15 @@ def _dense_table(rows: Array) -> Table:
     if not is_traced(rows):
         return Table(None, _dense_slots(rows), rows.shape[1])
     shape = jax.ShapeDtypeStruct((rows.size, 3), jnp.uint32)
-    return Table(None, jax.pure_callback(_dense_slots, shape, rows, vmap_method="expand_dims"), rows.shape[1])
+    # In 32-bit words: a callback's thread would narrow float64, whatever the caller's context.
+    words = jax.lax.bitcast_convert_type(rows, jnp.uint32).reshape(len(rows), -1)
+    slots = jax.pure_callback(_slots_of_words(rows.dtype), shape, words, vmap_method="expand_dims")
+    return Table(None, slots, rows.shape[1])
+
+
+@cache
+def _slots_of_words(dtype: np.dtype) -> Callable[[Any], np.ndarray]:
+    return lambda words: _dense_slots(np.ascontiguousarray(words).view(dtype))
 
 
 def _dense_slots(rows: Any) -> np.ndarray:
