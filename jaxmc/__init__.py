@@ -31,7 +31,7 @@ from jaxmc.direct.resampling import predict, resample, thin
 from jaxmc.finite.backend import AccuracyWarning
 from jaxmc.finite.chain import MarkovChain
 from jaxmc.finite.evolution import total_variation
-from jaxmc.finite.fitting import chapman_kolmogorov
+from jaxmc.finite.validation import chapman_kolmogorov
 from jaxmc.gradients.annealed import AnnealingPath, evidence_bound
 from jaxmc.gradients.expectation import expectation, log_normaliser
 from jaxmc.gradients.finite_steps import expectation_after

@@ -69,7 +69,7 @@ def reverse(chain: AnyChain) -> AnyChain:
         return _derived(chain, back)
     outflow = np.exp(logs) * rows.leave
     flipped = Sparse(back, rows.land * bounded_exp(np.log(outflow.sum()) - logs), outflow / outflow.sum())
-    return chain._of(flipped, chain._labels, chain._rounding)
+    return chain._with(flipped)
 
 
 def lazy(chain: AnyChain, stay: float = 0.5) -> AnyChain:
@@ -78,7 +78,7 @@ def lazy(chain: AnyChain, stay: float = 0.5) -> AnyChain:
     if isinstance(rows, Sparse) and not is_traced(stay):
         entries = (1 - stay) * rows.entries + float(stay) * scipy.sparse.eye_array(size)
         leave = None if rows.leave is None else (1 - stay) * rows.leave
-        return chain._of(Sparse(entries, leave, rows.land), chain._labels, chain._rounding)
+        return chain._with(Sparse(entries, leave, rows.land))
     moving = (1 - stay) * chain._dense("lazy", 3)
     return _derived(chain, put(moving, np.diag_indices(size), moving.diagonal() + stay))
 
@@ -174,5 +174,5 @@ def _tolerance(chain: Chain, rtol: float | None) -> float:
 
 def _derived(chain: AnyChain, matrix: Any) -> AnyChain:
     """A chain on the same states, whose rows are off by rounding alone."""
-    matrix, labels, rounding = stochastic.square("matrix", matrix, chain._labels)
-    return chain._of(stochastic.scaled(matrix, matrix.sum(1)), labels, max(rounding, chain._rounding))
+    matrix, _, rounding = stochastic.square("matrix", matrix, chain._labels)
+    return chain._with(stochastic.scaled(matrix, matrix.sum(1)), _rounding=max(rounding, chain._rounding))

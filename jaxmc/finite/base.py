@@ -10,6 +10,7 @@ import numpy as np
 import scipy
 from jax.extend.core import get_opaque_trace_state
 
+from jaxmc.core import arguments
 from jaxmc.core.arguments import is_traced
 from jaxmc.core.kernel import Kernel
 from jaxmc.core.module import Array, PyTree, static
@@ -27,6 +28,15 @@ def remembered(method: Callable[[Any], Any]) -> property:
     return property(lambda chain: chain._once(method.__name__, lambda: method(chain)))
 
 
+def _checked_lag(lag: Any) -> float:
+    if type(lag) is int and lag > 0:
+        return lag
+    if is_traced(lag):
+        raise TypeError("lag is part of a chain's structure, so it cannot be traced by JAX.")
+    arguments.real_array("lag", lag, 0, positive=True)
+    return np.asarray(lag).item()
+
+
 class Chain(Kernel):
     """The data of a `MarkovChain`."""
 
@@ -36,16 +46,25 @@ class Chain(Kernel):
     _stored: Any = None
     _labels: Labels = static(default=None)
     _rounding: float = static(default=0.0)
+    _lag: float = static(default=1)
+    _left_out: tuple[Any, ...] = static(default=())
 
-    def __init__(self, matrix: Any, states: Iterable[Hashable] | None = None) -> None:
+    def __init__(self, matrix: Any, states: Iterable[Hashable] | None = None, *, lag: float = 1) -> None:
         matrix, labels, rounding = stochastic.square("matrix", matrix, states)
         self._adopt(stochastic.stochastic(matrix, labels), labels, rounding)
+        self._set(_lag=_checked_lag(lag))
 
     @classmethod
     def _of(cls, rows: Any, labels: Labels, rounding: float) -> Self:
         """A chain from rows that are known to be sound."""
         chain = object.__new__(cls)
         chain._adopt(rows, labels, rounding)
+        return chain
+
+    def _with(self, rows: Any, **changes: Any) -> Self:
+        """A chain like this one, with other rows that are known to be sound."""
+        chain = self._of(rows, self._labels, self._rounding)
+        chain._set(**{"_lag": self._lag, "_left_out": self._left_out} | changes)
         return chain
 
     def _adopt(self, rows: Any, labels: Labels, rounding: float) -> None:
@@ -56,18 +75,19 @@ class Chain(Kernel):
             self._set(_scope=get_opaque_trace_state())
 
     def replace(self, **changes: Any) -> Self:
-        """A copy with a new `matrix` or new `states`."""
-        if unknown := set(changes) - {"matrix", "states"}:
+        """A copy with a new `matrix`, `states` or `lag`."""
+        if unknown := set(changes) - {"matrix", "states", "lag"}:
             raise TypeError(
-                f"A MarkovChain has a matrix and states, and no {', '.join(sorted(unknown))}. "
+                f"A MarkovChain has a matrix, states and a lag, and no {', '.join(sorted(unknown))}. "
                 "To draw from it, use its simulate method or jaxmc.run."
             )
         labels = Labels(changes["states"]) if "states" in changes else self._labels
+        lag = _checked_lag(changes.get("lag", self._lag))
         if "matrix" in changes:
-            return type(self)(changes["matrix"], labels)  # type: ignore[arg-type]
+            return type(self)(changes["matrix"], labels, lag=lag)  # type: ignore[arg-type]
         if len(labels) != len(self._labels):
             raise ValueError(f"states has {len(labels)} labels, but the chain has {self.num_states} states.")
-        return self._of(self._stored, labels, self._rounding)
+        return self._with(self._stored, _labels=labels, _lag=lag)
 
     @property
     def matrix(self) -> Any:
@@ -87,6 +107,16 @@ class Chain(Kernel):
     @property
     def num_states(self) -> int:
         return len(self._labels)
+
+    @property
+    def lag(self) -> float:
+        """The time that a step takes. Every time that the chain reports is in this unit, not in steps."""
+        return self._lag
+
+    @property
+    def left_out(self) -> tuple[Any, ...]:
+        """The states that `fit(connected="largest")` left out."""
+        return self._left_out
 
     def index(self, states: Any) -> Array:
         """The index of a state, or the indices of a list of states."""
@@ -170,7 +200,7 @@ class Chain(Kernel):
     def _as_dense(self, purpose: str) -> Self:
         """The same chain, with its matrix as an array."""
         matrix = self._dense(purpose)
-        return self._of(matrix, self._labels, self._rounding) if isinstance(self._rows, Sparse) else self
+        return self._with(matrix) if isinstance(self._rows, Sparse) else self
 
     def _answer(self, value: Array, factor: Array = 1.0) -> Array:
         """`value` times a factor from `defined`, and NaN if a traced matrix was not stochastic."""

@@ -29,10 +29,12 @@ class MarkovChain(Chain):
         matrix: Row i holds the chances of moving from state i: an array, nested lists, a pandas table, or a
             SciPy sparse matrix, which stays sparse. Rounding in the rows' sums is removed.
         states: Labels, which then name states everywhere. By default a table's index, or 0, 1, 2, ...
+        lag: The time that a step takes. Hitting times, time scales and the like are multiplied by it.
     """
 
-    def __init__(self, matrix: Any, states: Iterable[Hashable] | None = None) -> None:
-        super().__init__(matrix, states)  # Written out, or the dataclass machinery would make its own.
+    def __init__(self, matrix: Any, states: Iterable[Hashable] | None = None, *, lag: float = 1) -> None:
+        # Written out, or the dataclass machinery would make its own.
+        super().__init__(matrix, states, lag=lag)
 
     __repr__ = display.text
     _repr_html_ = display.html

@@ -52,7 +52,7 @@ def _best_cut(chain: Chain) -> Array:
     # Lazy, so that the eigenvalue of second largest modulus is the second largest.
     both = constant(chain._dense("A bottleneck", 20) + reverse(chain)._dense("A bottleneck")) / 4
     both = both + xp.eye(len(index), dtype=both.dtype) / 2
-    order = xp.argsort(leading(chain._of(both, chain._labels, chain._rounding), 2, True).right[:, 1].real)
+    order = xp.argsort(leading(chain._with(both), 2, True).right[:, 1].real)
     logs, both = logs[order], both[order[:, None], order]
     before, after = xp.logaddexp.accumulate(logs)[:-1], xp.logaddexp.accumulate(logs[::-1])[::-1][1:]
     beyond = xp.cumsum(both[:, ::-1], 1)[:, ::-1][:, 1:]

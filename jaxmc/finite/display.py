@@ -34,4 +34,6 @@ def html(chain: Chain) -> str | None:
 
 
 def _title(chain: Chain) -> str:
-    return f"MarkovChain: {'sparse, ' * isinstance(chain._stored, Sparse)}{chain.num_states:,} states"
+    lag = f", lag {chain.lag:g}" * (chain.lag != 1)
+    left_out = f", {len(chain.left_out):,} left out" * bool(chain.left_out)
+    return f"MarkovChain: {'sparse, ' * isinstance(chain._stored, Sparse)}{chain.num_states:,} states{lag}{left_out}"

@@ -1,7 +1,7 @@
 """Where a chain is after some steps, and how fast it forgets its start."""
 
 import math
-from typing import Any
+from typing import Any, Unpack
 
 import jax.numpy as jnp
 import numpy as np
@@ -25,9 +25,10 @@ from jaxmc.finite.backend import (
     while_any,
 )
 from jaxmc.finite.base import Chain
+from jaxmc.finite.encoding import GAP
 from jaxmc.finite.equilibrium import stationary
 from jaxmc.finite.labels import Labels, unmasked
-from jaxmc.finite.sequences import as_sequences
+from jaxmc.finite.sequences import Layout, observe
 from jaxmc.finite.sparse import Sparse
 from jaxmc.finite.stochastic import compose
 from jaxmc.finite.structure import num_unit_eigenvalues
@@ -67,22 +68,28 @@ def distribution(chain: Chain, start: Any, num_steps: int) -> Array:
     return chain._answer(_advance(rows, law, times=times))
 
 
-def log_likelihood(chain: Chain, paths: Any, *, start: Any = None) -> Array:
-    """The log probability of a path of states, or the sum for a list of paths.
+def log_likelihood(chain: Chain, paths: Any, *, start: Any = None, **layout: Unpack[Layout]) -> Array:
+    """The log probability of a path of states, or the sum over several, in any form that `fit` takes.
 
-    It is conditional on each first state, unless `start` gives their distribution.
+    Successive states are one step of the chain apart, and pairs that touch a gap are left out. It is
+    conditional on each first state, unless `start` gives their distribution.
     """
-    if is_traced(paths) or getattr(paths, "ndim", 1) == 2:
-        indices = [namespace(paths).atleast_2d(chain.index(paths))]
+    if is_traced(paths):
+        if layout:
+            raise TypeError(f"Traced paths are read as they are, and take no {', '.join(layout)}.")
+        block = jnp.atleast_2d(chain.index(paths))
+        first, origin, destination = (
+            block[:, part].ravel() for part in (slice(1), slice(-1), slice(1, None))
+        )
     else:
-        indices = [
-            np.atleast_2d(chain.index(path)) for path in as_sequences(paths, chain._labels) if len(path)
-        ]
-    xp = namespace(chain._rows, indices)
-    first, origin, destination = (
-        namespace(indices).concatenate([block[:, part].ravel() for block in indices])
-        for part in (slice(1), slice(-1), slice(1, None))
-    )
+        seen = observe(paths, chain._labels, **layout)
+        first, (origin, destination) = seen.codes[seen.firsts()], seen.pairs(1)
+        if start is not None and (first == GAP).any():
+            raise ValueError(
+                "A path begins with a gap, so start does not give the chance of its first state."
+            )
+        first = first[first != GAP]
+    xp = namespace(chain._rows, first)
     rows = xp.asarray(chain._dense("A traced path", 2)) if xp is not np else chain._rows
     total = log(rows[origin, destination]).sum()
     if start is not None:
@@ -111,9 +118,9 @@ def distance_curve(chain: Chain, num_steps: int, start: Any = None, *, thin: int
 
 
 def mixing_time(chain: Chain, eps: float = 0.25, start: Any = None) -> Any:
-    """The least number of steps after which `distance` is at most `eps`, in O(log t) matrix products.
+    """The least number of steps after which `distance` is at most `eps`, times the chain's `lag`.
 
-    It is inf for a chain that is periodic or has several closed classes.
+    It takes O(log t) matrix products. It is inf for a chain that is periodic or has several closed classes.
     """
     eps = arguments.fraction("eps", eps)
     factor = defined(eps >= LEAST_EPS, lambda: ValueError(f"eps must be at least {LEAST_EPS}, but is {eps}."))
@@ -125,8 +132,8 @@ def mixing_time(chain: Chain, eps: float = 0.25, start: Any = None) -> Any:
     eps = namespace(mixes, eps).where(mixes, eps, 2)
     found = _mixing_time(*(None if value is None else constant(value) for value in (matrix, law, laws, eps)))
     if is_traced(found):
-        return chain._answer(jnp.where(mixes, found, jnp.inf), factor)
-    return int(found) if math.isfinite(found) else math.inf
+        return chain._answer(jnp.where(mixes, found, jnp.inf), factor * chain.lag)
+    return int(found) * chain.lag if math.isfinite(found) else math.inf
 
 
 def _binary(num_steps: Any) -> tuple[Array, Array]:

@@ -1,7 +1,7 @@
 """Estimating a chain from observed sequences."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+import warnings
+from typing import Any, Literal, NamedTuple, Unpack
 
 import jax
 import numpy as np
@@ -10,36 +10,24 @@ import scipy
 from jaxmc.core import arguments
 from jaxmc.core.host import serial_blas
 from jaxmc.core.memory import check_fits
-from jaxmc.finite.backend import log
-from jaxmc.finite.base import AnyChain, Chain
-from jaxmc.finite.labels import Labels
-from jaxmc.finite.sequences import Observations, observe
+from jaxmc.finite import stochastic, tables
+from jaxmc.finite.base import AnyChain
+from jaxmc.finite.graph import Graph
+from jaxmc.finite.labels import Labels, unmasked
+from jaxmc.finite.reversible import best_flows, fill_draws, log_gamma
+from jaxmc.finite.sequences import Layout, observe
 from jaxmc.finite.sources import DeadEnds, dead_end_error, dense_if_small, from_weights
-from jaxmc.finite.sparse import check_dense, origins, with_data
-from jaxmc.finite.walk import paths_from
+from jaxmc.finite.sparse import Sparse, check_dense, origins
 
-FACTORED_STATES = 300
-"""Up to this size, a step of the reversible fit is found sooner by dense factors than by iteration."""
+type Connected = Literal["largest"] | None
 
 
-class ChapmanKolmogorov(NamedTuple):
-    """Whether k steps of a fitted chain look like the data at k times its lag.
+class Evidence(NamedTuple):
+    """A CSR array of counts with any prior added, their states, and the states that were left out."""
 
-    Attributes:
-        states: The labels of the matrices' rows and columns.
-        multiples: The values of k.
-        predicted: The fitted matrix to each power k.
-        observed: The matrix fitted at each longer lag. A row with no data is NaN.
-        distances: For each k, the total variation between their rows, averaged over the data.
-        p_value: The chance of a discrepancy this large if the data are Markov.
-    """
-
-    states: Sequence[Any]
-    multiples: tuple[int, ...]
-    predicted: np.ndarray
-    observed: np.ndarray
-    distances: np.ndarray
-    p_value: float
+    counts: Any
+    labels: Labels
+    left_out: tuple[Any, ...]
 
 
 def fit(
@@ -49,28 +37,37 @@ def fit(
     *,
     lag: int = 1,
     reversible: bool = False,
+    connected: Connected = None,
     prior: Any = 0.0,
     dead_ends: DeadEnds = None,
     sparse: bool | None = None,
+    **layout: Unpack[Layout],
 ) -> AnyChain:
-    """The maximum likelihood chain.
+    """The maximum likelihood chain. Pairs of observations that touch a gap are left out.
 
     Args:
-        sequences: A sequence of labels, or a list of sequences of any lengths.
+        sequences: A sequence of labels; a list or dictionary of sequences of any lengths; a pandas table
+            with a row for each subject; or the groups of a column, as in `table.groupby("id").state`.
         states: The labels in order. By default, those seen, sorted if they are all strings or all numbers.
-        lag: The observations that one step of the chain spans.
+        lag: The observations that one step of the chain spans. The chain keeps it as its `lag`, and reports
+            times as numbers of observations.
         reversible: Fit among the chains in detailed balance.
-        prior: A count added to every transition, or a matrix of them.
+        connected: "largest" keeps only the largest set of states that the data lead to and from each other.
+            A warning and the chain's `left_out` name the rest.
+        prior: A count added to every transition, or a matrix of them. A table goes by its labels.
         dead_ends: What a state that is never left does: "stay" or "teleport". By default it is an error.
         sparse: Whether the chain is sparse. By default it is above 1,000 states.
+        layout: `missing=` is a code for a gap, besides None, NaN, NA and masked entries. For a table with a
+            row for each observation, `state=`, `subject=` and `time=` name its columns.
+
+    Example:
+        >>> jaxmc.MarkovChain.fit([0, 0, 1, -1, 1, 0], missing=-1).matrix.tolist()
+        [[0.5, 0.5], [1.0, 0.0]]
     """
-    seen = observe(sequences, states)
-    counts = _with_prior(seen.counts(lag), prior)
-    if reversible:
-        if dead_ends is None and not (totals := counts.sum(1)).all():
-            raise dead_end_error(seen.labels, totals == 0)
-        counts = _reversible_flows(counts, seen.labels)
-    return from_weights(cls, dense_if_small(counts, sparse), seen.labels, dead_ends=dead_ends)
+    counts, labels, left_out = _evidence(sequences, states, lag, 1, connected, prior, dead_ends, layout)
+    weights = best_flows(counts, labels) if reversible else counts
+    chain = from_weights(cls, dense_if_small(weights, sparse), labels, dead_ends=dead_ends)
+    return chain._with(chain._stored, _lag=int(lag), _left_out=left_out)
 
 
 def posterior(
@@ -81,91 +78,93 @@ def posterior(
     key: jax.Array,
     num_draws: int = 1000,
     lag: int = 1,
+    reversible: bool = False,
+    connected: Connected = None,
     prior: Any = 0.0,
     dead_ends: DeadEnds = None,
+    **layout: Unpack[Layout],
 ) -> AnyChain:
-    """A batch of chains from the Dirichlet posterior of each row, to be mapped over with `jax.vmap`.
+    """A batch of chains from the posterior, to be mapped over with `jax.vmap`.
 
-    The arguments are those of `fit`. With a `prior` of 0, a transition that was never seen is impossible in
-    every draw. Counts are divided by `lag`, since overlapping windows repeat the same evidence.
+    The arguments are those of `fit`. Rows are independent and Dirichlet. If `reversible`, the posterior is that
+    of Trendelkamp-Schroer, Wu, Paul and Noé (2015), "Estimation and uncertainty of reversible Markov models".
+    With a `prior` of 0, a transition that was never seen is impossible in every draw, unless the chain is
+    reversible and it was seen backwards. Counts are divided by `lag`, since overlapping windows repeat the
+    same evidence.
+
+    Example:
+        >>> chains = jaxmc.MarkovChain.posterior("abcbaabcca", key=jax.random.key(0), reversible=True)
+        >>> chains.matrix.shape
+        (1000, 3, 3)
     """
-    seen, rng = observe(sequences, states), arguments.generator(key)
-    size = len(seen.labels)
-    check_fits("These draws", 40 * arguments.count("num_draws", num_draws) * size**2, "Ask for fewer.")
-    counts = _with_prior(seen.counts(lag) / lag, prior).toarray()
-    draws = np.tile(from_weights(cls, counts, seen.labels, dead_ends=dead_ends).matrix, (num_draws, 1, 1))
-    for row in np.flatnonzero(counts.any(1)):
-        possible = slice(None) if counts[row].all() else counts[row] > 0
-        draws[:, row, possible] = _dirichlet(counts[row, possible], num_draws, rng)
-    return cls._of(draws, seen.labels, float(np.finfo(float).eps))
+    rng, num_draws = arguments.generator(key), arguments.count("num_draws", num_draws)
+    counts, labels, left_out = _evidence(sequences, states, lag, lag, connected, prior, dead_ends, layout)
+    check_fits("These draws", 40 * num_draws * len(labels) ** 2, "Ask for fewer.")
+    table = counts.toarray()
+    chain = from_weights(cls, table, labels, dead_ends=dead_ends)
+    draws = np.tile(chain.matrix, (num_draws, 1, 1))
+    if reversible:
+        with serial_blas():
+            fill_draws(draws, counts, labels, rng)
+    else:
+        for row in np.flatnonzero(table.any(1)):
+            possible = slice(None) if table[row].all() else table[row] > 0
+            draws[:, row, possible] = _dirichlet(table[row, possible], num_draws, rng)
+    return chain._with(draws, _lag=int(lag), _left_out=left_out)
 
 
-def chapman_kolmogorov(
+def _evidence(
     sequences: Any,
-    states: Any = None,
-    *,
-    key: jax.Array,
-    lag: int = 1,
-    multiples: Sequence[int] = (2, 3, 4, 5),
-    num_replicates: int = 199,
-    dead_ends: DeadEnds = None,
-) -> ChapmanKolmogorov:
-    """Test whether every `lag`-th observation forms a Markov chain.
+    states: Any,
+    lag: int,
+    overlap: int,
+    connected: Connected,
+    prior: Any,
+    dead_ends: DeadEnds,
+    layout: Layout,
+) -> Evidence:
+    if connected not in ("largest", None):
+        raise ValueError(f"connected must be 'largest' or None, but is {connected!r}.")
+    seen = observe(sequences, states, **layout)
+    observed, labels, left_out = seen.counts(lag), seen.labels, []
+    counts = _with_prior(observed if overlap == 1 else observed / overlap, prior, labels)
+    if connected and not (kept := _largest_class(observed)).all():
+        left_out = labels.listed(np.flatnonzero(~kept))
+        warnings.warn(
+            f"The fit leaves out {len(left_out):,} of {len(kept):,} states, {left_out[:8]}"
+            f"{' and more' * (len(left_out) > 8)}, with "
+            f"{observed.sum() - observed[kept][:, kept].sum():,.0f} of {observed.sum():,.0f} transitions. "
+            "The chain's left_out lists them.",
+            stacklevel=3,
+        )
+        counts, labels = counts[kept][:, kept], Labels(labels.listed(np.flatnonzero(kept)))
+    if dead_ends is None and (dead := np.diff(counts.indptr) == 0).any():
+        raise dead_end_error(
+            labels, dead, " Or leave it out with connected='largest', or give a prior above 0."
+        )
+    return Evidence(counts, labels, tuple(left_out))
 
-    The p-value ranks a chi-square discrepancy among those of `num_replicates` data sets of the same lengths
-    and first states, simulated from the fitted chain and each fitted afresh.
-    """
-    multiples = tuple(arguments.count("Each of multiples", k, least=2) for k in multiples)
-    if not multiples:
-        raise ValueError("multiples must hold at least one number.")
-    seen, lag = observe(sequences, states), arguments.count("lag", lag)
-    seen.counts(lag * max(multiples))
-    seen = Observations(seen.codes[seen.places() % lag == 0], -(-seen.lengths // lag), seen.labels)
-    check_dense("chapman_kolmogorov", len(seen.labels), 8 * len(multiples))
-    chain = from_weights(Chain, seen.counts(1).toarray(), seen.labels, dead_ends=dead_ends)
-    predicted, counts, discrepancy = _compared(seen, multiples)
-    keys = jax.random.split(key, arguments.count("num_replicates", num_replicates))
-    larger = sum(_compared(_replicate(chain, seen, key), multiples)[2] >= discrepancy for key in keys)
-    totals = counts.sum(-1, keepdims=True)
-    distances = abs(counts - totals * predicted).sum((1, 2)) / totals.sum((1, 2)) / 2
-    observed = counts / np.where(totals > 0, totals, np.nan)
-    return ChapmanKolmogorov(
-        seen.labels.names, multiples, predicted, observed, distances, float(1 + larger) / (1 + len(keys))
-    )
+
+def _largest_class(counts: Any) -> np.ndarray:
+    """The communicating class with the most states, and among those the most transitions."""
+    label, origin = Graph(Sparse(counts)).classes().label, origins(counts)
+    sizes = np.bincount(label)
+    within = np.bincount(label[origin], counts.data * (label[origin] == label[counts.indices]), len(sizes))
+    if not within.any():
+        raise ValueError("The data never return to any state, so no set of states is connected.")
+    return label == np.lexsort((-within, -sizes))[0]
 
 
 def _dirichlet(counts: np.ndarray, num_draws: int, rng: np.random.Generator) -> np.ndarray:
     if counts.max() >= 1:
         return rng.dirichlet(counts, num_draws)
-    # Gamma(a) is Gamma(a + 1) U^(1 / a). In logs, small counts cannot underflow a whole row.
-    shape = num_draws, len(counts)
-    logs = log(rng.gamma(counts + 1, size=shape)) - rng.exponential(size=shape) / counts
-    return scipy.special.softmax(logs, axis=-1)
+    return scipy.special.softmax(log_gamma(counts, (num_draws, len(counts)), rng), axis=-1)
 
 
-def _compared(seen: Observations, multiples: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray, float]:
-    matrix = from_weights(Chain, seen.counts(1).toarray(), dead_ends="stay").matrix
-    predicted = np.stack([np.linalg.matrix_power(matrix, k) for k in multiples])
-    counts = np.stack([seen.counts(k).toarray() for k in multiples])
-    expected = counts.sum(-1, keepdims=True) * predicted
-    return predicted, counts, ((counts - expected) ** 2 / (expected + 1)).sum()
-
-
-def _replicate(chain: Chain, seen: Observations, key: jax.Array) -> Observations:
-    """Simulated sequences with the lengths and first states of `seen`."""
-    codes, begin = seen.codes.copy(), np.cumsum(seen.lengths) - seen.lengths
-    # Lengths are padded to powers of 4: few programs to compile, and little waste.
-    padded = 4 ** np.ceil(np.log2(seen.lengths) / 2).astype(int)
-    for length in np.unique(padded[seen.lengths > 1]).tolist():
-        rows, steps = np.flatnonzero(padded == length), np.arange(1, min(length, seen.lengths.max()))
-        paths = paths_from(chain, codes[begin[rows]], jax.random.fold_in(key, length), len(steps))
-        inside = steps < seen.lengths[rows, None]
-        codes[(begin[rows, None] + steps)[inside]] = np.asarray(paths)[inside]
-    return seen._replace(codes=codes)
-
-
-def _with_prior(counts: Any, prior: Any) -> Any:
-    prior = np.asarray(prior, float)
+def _with_prior(counts: Any, prior: Any, labels: Labels) -> Any:
+    if tables.is_labelled(prior) or scipy.sparse.issparse(prior):
+        return counts + scipy.sparse.csr_array(stochastic.square("prior", prior, labels)[0])
+    prior = np.asarray(unmasked(prior), float)
     if prior.shape not in ((), counts.shape) or not (np.isfinite(prior) & (prior >= 0)).all():
         raise ValueError(
             f"prior must be a number or a matrix of shape {counts.shape}, finite and not negative."
@@ -174,52 +173,3 @@ def _with_prior(counts: Any, prior: Any) -> Any:
         return counts
     check_dense("A prior", counts.shape[0], 6)
     return scipy.sparse.csr_array(counts.toarray() + prior)
-
-
-def _reversible_flows(counts: Any, labels: Labels) -> Any:
-    """A matrix whose rows, scaled, are the reversible maximum likelihood chain.
-
-    It is (c_ij + c_ji) sigmoid(u_i - u_j), for the u that gives each row its observed total. That u minimises
-    a convex function, which Newton's method does in a few steps where the usual fixed point needs thousands.
-    """
-    num_classes, label = scipy.sparse.csgraph.connected_components(counts, connection="strong")
-    if num_classes > 1 and (one_way := label[origins(counts)] != label[counts.indices]).any():
-        here, there = labels.listed([origins(counts)[one_way][0], counts.indices[one_way][0]])
-        raise ValueError(
-            f"The data lead from {here!r} to {there!r} and never back, so no reversible chain fits best. "
-            "Give a prior above 0, or keep only the data within one communicating class."
-        )
-    both, size = counts + counts.T, len(labels)
-    origin, destination = origins(both).astype(np.intp), both.indices.astype(np.intp)
-    moves = both.data * (origin != destination)
-    left = np.bincount(origins(counts), counts.data * (origins(counts) != counts.indices), size)
-
-    def excess(level: np.ndarray) -> tuple[np.ndarray, np.ndarray, float]:
-        share = scipy.special.expit(level[origin] - level[destination])
-        gradient = np.bincount(origin, moves * share, size) - left
-        return share, gradient, float(np.linalg.norm(gradient / np.sqrt(left + (left == 0))))
-
-    level, curvature = np.zeros(size), both.copy()
-    share, gradient, norm = excess(level)
-    for _ in range(200):
-        if (abs(gradient) <= 1e-13 * left).all():
-            break
-        curvature.data = moves * share * (1 - share)
-        step = _newton_step(curvature, curvature @ np.full(size, 1 + 1e-12) + (left == 0), gradient)
-        for scale in 0.5 ** np.arange(30):
-            if (tried := excess(level - scale * step))[2] < norm:
-                level, (share, gradient, norm) = level - scale * step, tried
-                break
-        else:
-            break  # Rounding has the last word.
-    if not (abs(gradient) <= 1e-9 * left).all():
-        raise ArithmeticError("The reversible fit did not converge. Give a prior above 0.")
-    return with_data(both, both.data * share)
-
-
-def _newton_step(curvature: Any, diagonal: np.ndarray, gradient: np.ndarray) -> np.ndarray:
-    if len(diagonal) <= FACTORED_STATES:
-        with serial_blas():
-            return np.linalg.solve(np.diag(diagonal) - curvature.toarray(), gradient)
-    hessian = scipy.sparse.diags_array(diagonal) - curvature
-    return scipy.sparse.linalg.cg(hessian, gradient, rtol=1e-6, M=scipy.sparse.diags_array(1 / diagonal))[0]

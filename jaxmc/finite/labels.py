@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import numbers
+import re
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -24,12 +25,12 @@ class Labels:
         if isinstance(states, set | frozenset):
             raise TypeError("states must be in the order of the rows, but is a set. Pass a list.")
         states = states.names if isinstance(states, Labels) else states
-        names = states if isinstance(states, range) else tuple(_plain(states))
+        names = states if isinstance(states, range) else tuple(plain(states))
         counting = range(len(names))
-        plain = names == counting or all(type(name) is int and name == k for k, name in enumerate(names))
-        self.names: Sequence[Any] = counting if plain else tuple(names)
-        if self.names is not counting and len(self._indices) < len(names):
-            twice = next(name for index, name in enumerate(names) if self._indices[name] != index)
+        counts = names == counting or all(type(name) is int and name == k for k, name in enumerate(names))
+        self.names: Sequence[Any] = counting if counts else tuple(names)
+        if self.names is not counting and len(self.indices) < len(names):
+            twice = next(name for index, name in enumerate(names) if self.indices[name] != index)
             raise ValueError(f"states must be distinct, but {twice!r} appears more than once.")
 
     def __len__(self) -> int:
@@ -47,7 +48,7 @@ class Labels:
             with contextlib.suppress(
                 KeyError, TypeError
             ):  # A flat list of labels needs none of what follows.
-                return np.fromiter(map(self._indices.__getitem__, states), int, len(states))
+                return np.fromiter(map(self.indices.__getitem__, states), int, len(states))
         if is_traced(states):
             return self._traced_index(jnp.asarray(states))
         if np.ma.is_masked(states):
@@ -88,7 +89,9 @@ class Labels:
     def values(self, name: str, values: Any, missing: float | None = None) -> Array:
         """One number for each state, from a sequence in their order or a mapping from their labels."""
         if isinstance(values, Mapping) or hasattr(values, "reindex"):
-            given = {int(self.index(state)): value for state, value in values.items()}
+            given = {int(self.index(self._spelled(state))): value for state, value in values.items()}
+            if len(given) < len(values):
+                raise ValueError(f"{name} has several values for one state.")
             if missing is None and len(given) < len(self):
                 absent = next(index for index in range(len(self)) if index not in given)
                 raise ValueError(f"{name} has no value for state {self.names[absent]!r}.")
@@ -115,6 +118,10 @@ class Labels:
         """The labels of a vector of indices."""
         return [self.names[index] for index in np.asarray(indices).tolist()]
 
+    def _spelled(self, key: Any) -> Any:
+        """A key of a mapping, which as the header of a CSV file or in JSON has become text."""
+        return as_parsed(key) if self._find(key) is None and as_parsed(key) in self.indices else key
+
     def _traced_index(self, states: jax.Array) -> jax.Array:
         whole = not jnp.issubdtype(states.dtype, jnp.floating)
         states = states.astype(int) if whole and states.dtype.itemsize < 4 else states
@@ -137,8 +144,8 @@ class Labels:
 
     def _find(self, state: Any) -> int | None:
         state = state.item() if isinstance(state, np.generic) else state
-        if not isinstance(self.names, range) and _hashable(state) and state in self._indices:
-            return self._indices[state]
+        if not isinstance(self.names, range) and _hashable(state) and state in self.indices:
+            return self.indices[state]
         by_index = isinstance(self.names, range) or not self._numeric
         if by_index and isinstance(state, int | float) and state % 1 == 0 and 0 <= int(state) < len(self):
             return int(state)
@@ -149,7 +156,8 @@ class Labels:
         return ValueError(f"{state!r} is not a state of this chain. Its states are {shown}.")
 
     @functools.cached_property
-    def _indices(self) -> dict[Any, int]:
+    def indices(self) -> dict[Any, int]:
+        """The index of each label."""
         return {name: index for index, name in enumerate(self.names)}
 
     @functools.cached_property
@@ -164,32 +172,26 @@ class Labels:
         return np.fromiter(self.names, object, len(self))
 
 
-def encode(values: Any, states: Iterable[Hashable] | None) -> tuple[np.ndarray, Labels]:
-    """Indices for a vector of labels. Unless `states` lists the labels, they are those seen, sorted."""
-    if isinstance(values, np.ndarray) and values.dtype.kind in "iu" and (span := _span(values)):
-        present = np.bincount(values[::16], minlength=span) > 0  # In long data, this part usually holds all.
-        present = present if present.all() else np.bincount(values) > 0
-        if states is None and present.all():
-            return values.astype(np.int32, copy=False), Labels(range(span))
-        seen, codes = np.flatnonzero(present).tolist(), (np.cumsum(present, dtype=np.int32) - 1)[values]
-    elif isinstance(values, np.ndarray) and values.dtype.kind in "biuf":
-        unique, inverse = np.unique(values, return_inverse=True)
-        seen, codes = unique.tolist(), inverse.astype(np.int32)
-    else:
-        values = _plain(values)
-        seen = list(dict.fromkeys(values))
-        if any(all(isinstance(name, kind) for name in seen) for kind in (str, numbers.Real)):
-            seen.sort()
-        index = {name: code for code, name in enumerate(seen)}
-        codes = np.fromiter(map(index.__getitem__, values), np.int32, len(values))
-    if any(name is None or (name == name) is not True for name in seen):
-        raise ValueError(
-            "A label is missing (None or NaN). Drop it, and split a sequence where it has a gap."
-        )
-    if states is None:
-        return codes, Labels(seen)
-    labels = Labels(states)
-    return labels.index(seen).astype(np.int32)[codes], labels
+def is_gap(value: Any) -> bool:
+    """Whether this is None, NaN, NaT or pandas's NA."""
+    return value is None or (value == value) is not True
+
+
+def in_order(names: Iterable[Any]) -> list[Any]:
+    """Sorted if they are all strings or all numbers, and otherwise as they came."""
+    names = list(names)
+    sortable = any(all(isinstance(name, kind) for name in names) for kind in (str, numbers.Real))
+    return sorted(names) if sortable else names
+
+
+def as_parsed(label: Any) -> Any:
+    """What a reader of CSV files would make of this text: a number, a truth value, or the text stripped."""
+    if not isinstance(label, str):
+        return label
+    text = label.strip()
+    if re.fullmatch(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?", text):
+        return int(text) if text.lstrip("+-").isdigit() else float(text)
+    return {"true": True, "false": False}.get(text.lower(), text)
 
 
 def unmasked(values: Any) -> np.ndarray:
@@ -197,18 +199,14 @@ def unmasked(values: Any) -> np.ndarray:
     return values.astype(float).filled(np.nan) if np.ma.is_masked(values) else np.asarray(values)
 
 
-def _span(integers: np.ndarray) -> int:
-    """The length of a table that these index, or 0 if there is none of about their own size."""
-    span = int(integers.max(initial=0)) + 1
-    fits = integers.dtype != np.uint64 and integers.min(initial=0) >= 0 and span <= 4 * integers.size
-    return span if fits else 0
-
-
-def _plain(values: Any) -> list[Any]:
+def plain(values: Any) -> list[Any]:
     """As Python objects, so that labels print as they were typed."""
     if hasattr(values, "tolist"):
         values = values.tolist()
-    return [value.item() if isinstance(value, np.generic) else value for value in values]
+    values = list(values)
+    if any(issubclass(kind, np.generic | np.ndarray | jax.Array) for kind in set(map(type, values))):
+        return [value.tolist() if getattr(value, "ndim", None) == 0 else value for value in values]
+    return values
 
 
 def _hashable(value: Any) -> bool:

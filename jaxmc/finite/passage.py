@@ -44,16 +44,16 @@ def committor(chain: Chain, source: Any, target: Any, *, forward: bool = True) -
 
 
 def hitting_time(chain: Chain, target: Any) -> Array:
-    """From each state, the mean number of steps to reach `target`: 0 in it, inf if it may never come."""
+    """From each state, the mean time to reach `target`: 0 in it, inf if it may never come."""
     target, factor = _states(chain, "target", target)
     stopping = Stopping(chain, target)
     times = stopping.accumulate(np.ones(chain.num_states))
-    return chain._answer(namespace(times).where(stopping.doomed, np.inf, times), factor)
+    return chain._answer(namespace(times).where(stopping.doomed, np.inf, times), factor * chain.lag)
 
 
 def return_time(chain: Chain) -> Array:
-    """For each state, the mean number of steps to come back to it: inf for a transient state."""
-    return chain._answer(reciprocal(class_masses(chain, exact_logs=False).mass))
+    """For each state, the mean time to come back to it: inf for a transient state."""
+    return chain._answer(reciprocal(class_masses(chain, exact_logs=False).mass), chain.lag)
 
 
 def mean_first_passage(chain: Chain) -> Array:
@@ -66,8 +66,8 @@ def mean_first_passage(chain: Chain) -> Array:
             law, (visits, times) = _around_heaviest(chain)
             gained, lost = times[:, None] + visits.diagonal() / law, times + visits / law
             if (lost < (1 - 1e-3) * gained).sum() == len(law) * (len(law) - 1) and np.isfinite(gained).all():
-                return put(gained - lost, np.diag_indices(len(law)), 0)
-    return chain._answer(_all_times(matrix, np.ones(len(matrix), matrix.dtype)))
+                return put((gained - lost) * chain.lag, np.diag_indices(len(law)), 0)
+    return chain._answer(_all_times(matrix, np.ones(len(matrix), matrix.dtype)), chain.lag)
 
 
 def kemeny(chain: Chain) -> Array:
@@ -76,7 +76,7 @@ def kemeny(chain: Chain) -> Array:
     law, (visits, times) = _around_heaviest(chain)
     xp = namespace(law)
     # The trace of the group inverse. Transient states add to it, and are never visited again.
-    return xp.where(chain._classes.closed, visits.diagonal(), 0).sum() - dot(law, times)
+    return (xp.where(chain._classes.closed, visits.diagonal(), 0).sum() - dot(law, times)) * chain.lag
 
 
 def fundamental_matrix(chain: Chain) -> Array:
@@ -121,7 +121,7 @@ def absorption_probabilities(chain: Chain, absorbing: Any = None) -> Array:
 
 
 def absorption_time(chain: Chain, absorbing: Any = None) -> Array:
-    """From each transient state, the mean number of steps to enter a closed class, or `absorbing`."""
+    """From each transient state, the mean time to enter a closed class, or `absorbing`."""
     stop, _, _ = _ends(chain, absorbing)
     return hitting_time(chain, stop)[~stop]
 

@@ -8,10 +8,11 @@ import scipy
 
 from jaxmc.core import arguments
 from jaxmc.core.arguments import is_traced
-from jaxmc.finite import stochastic
+from jaxmc.finite import stochastic, tables
 from jaxmc.finite.backend import constant, defined, namespace
 from jaxmc.finite.base import AnyChain, Chain
-from jaxmc.finite.labels import Labels, encode, unmasked
+from jaxmc.finite.encoding import GAP, encode
+from jaxmc.finite.labels import Labels, unmasked
 from jaxmc.finite.sparse import Sparse, check_dense
 
 DeadEnds = Literal["stay", "teleport"] | None
@@ -87,10 +88,11 @@ def from_graph(
 
     Args:
         graph: A networkx graph, whose undirected edges go both ways. Or edges: a list, an array or a pandas
-            table whose rows are (source, target) or (source, target, weight).
+            table whose rows are (source, target) or (source, target, weight). A table's columns go by name
+            if they are called source and target, from and to, or the like.
         states: The labels in order, which may include states with no edge.
-        weight: For networkx, the edge attribute, which counts as 1 where absent. For other edges, it may
-            be an array with a weight for each. None ignores all weights.
+        weight: A table's column, or networkx's edge attribute, which counts as 1 where absent. It may
+            also be an array with a weight for each edge. None ignores all weights.
         dead_ends, damping, teleport: As in `from_weights`.
         sparse: Whether the chain is sparse. By default it is above 1,000 states.
     """
@@ -98,10 +100,12 @@ def from_graph(
         states = list(graph) if states is None else states
         graph = graph.to_directed(as_view=True)
         graph = list(graph.edges() if weight is None else graph.edges(data=weight, default=1))
-    ends, weights = _columns(graph)
+    ends, weights = _columns(graph, weight)
     if not isinstance(weight, str):
         weights = None if weight is None else jnp.asarray(weight) if is_traced(weight) else unmasked(weight)
-    codes, labels = encode(ends, states)
+    codes, labels = encode(ends, states, parsed=tables.is_table(graph))
+    if codes.min(initial=0) == GAP:
+        raise ValueError(f"An end of edge {codes.argmin() // 2} is missing. Drop that edge.")
     if not len(labels):
         raise ValueError("graph has no states.")
     origin, destination, size = codes[0::2], codes[1::2], len(labels)
@@ -140,7 +144,7 @@ def dense_if_small(table: Any, sparse: bool | None) -> Any:
     return table.toarray()
 
 
-def dead_end_error(labels: Labels, dead: np.ndarray) -> Exception:
+def dead_end_error(labels: Labels, dead: np.ndarray, remedy: str = "") -> Exception:
     """The error for states that have no row."""
     names = labels.listed(np.flatnonzero(dead)[:5])
     which = (
@@ -150,22 +154,22 @@ def dead_end_error(labels: Labels, dead: np.ndarray) -> Exception:
     )
     return ValueError(
         f"{which}: never left, not even for itself. Choose what happens there with dead_ends='stay' or "
-        "dead_ends='teleport'. For fitted data, a prior above 0 also gives it a row."
+        f"dead_ends='teleport'.{remedy}"
     )
 
 
-def _columns(edges: Any) -> tuple[Any, Any]:
+def _columns(edges: Any, weight: Any) -> tuple[Any, Any]:
     """Sources and targets in turn, and the weights if there are any."""
     if scipy.sparse.issparse(edges) or isinstance(edges, str | dict) or not hasattr(edges, "__iter__"):
         raise TypeError(
             f"graph must be a networkx graph or a list of edges, but is a {type(edges).__name__}. "
             "For an adjacency matrix, use from_weights."
         )
-    if hasattr(edges, "columns") and edges.shape[1] in (2, 3):
-        weights = edges.iloc[:, 2].to_numpy() if edges.shape[1] == 3 else None
-        return edges.iloc[:, :2].to_numpy().ravel(), weights
+    if tables.is_table(edges):
+        ends, weights = tables.edge_columns(edges, weight)
+        return tables.flattened(ends), weights
     if hasattr(edges, "__array__"):
-        edges = np.asarray(edges)
+        edges = unmasked(edges)
         if edges.ndim != 2 or edges.shape[1] not in (2, 3):
             raise ValueError(f"Edges must have two or three columns, but have shape {edges.shape}.")
         ends = edges[:, :2].ravel()

@@ -113,14 +113,15 @@ def spectral_gap(chain: Chain) -> Array:
 
 
 def relaxation_time(chain: Chain) -> Array:
-    """1 / `spectral_gap`."""
-    return reciprocal(spectral_gap(chain))
+    """`lag` / `spectral_gap`."""
+    return chain.lag * reciprocal(spectral_gap(chain))
 
 
-def implied_timescales(chain: Chain, k: int | None = None, *, lag: float = 1) -> Array:
-    """-lag / log |λ| for the `k` eigenvalues after the first, or for all. `lag` is the time of one step."""
+def implied_timescales(chain: Chain, k: int | None = None, *, lag: float | None = None) -> Array:
+    """-lag / log |λ| for the `k` eigenvalues after the first, or for all. By default `lag` is the chain's."""
     count = _count(chain, None if k is None else arguments.count("k", k) + 1)
-    return arguments.real_array("lag", lag, 0, positive=True) * _timescale(leading(chain, count).gaps[1:])
+    lag = chain.lag if lag is None else arguments.real_array("lag", lag, 0, positive=True)
+    return lag * _timescale(leading(chain, count).gaps[1:])
 
 
 def mixing_time_bounds(chain: Chain, eps: float = 0.25) -> Bounds:
@@ -135,7 +136,7 @@ def mixing_time_bounds(chain: Chain, eps: float = 0.25) -> Bounds:
     backward, xp = reverse(chain), namespace(lower, eps)
     if is_traced(chain._rows) or not potential(chain)[1].all():
         both = compose(chain._dense("mixing_time_bounds"), backward._dense("mixing_time_bounds"))
-        upper = 2 * _timescale(spectral_gap(chain._of(both, chain._labels, chain._rounding)))
+        upper = 2 * _timescale(spectral_gap(chain._with(both)))
     least = class_masses(chain, exact_logs=True).log_mass.min()
     spans = xp.maximum(-xp.log(2 * eps), 0), xp.maximum(-xp.log(2 * eps) - least / 2, 0)
     with np.errstate(invalid="ignore"):
@@ -143,7 +144,7 @@ def mixing_time_bounds(chain: Chain, eps: float = 0.25) -> Bounds:
             xp.where(time == np.inf, np.inf, time * span)
             for time, span in zip((lower, upper), spans, strict=True)
         )
-    return Bounds(chain._answer(lower, factor), chain._answer(upper + 1, factor))
+    return Bounds(*(chain._answer(bound, factor * chain.lag) for bound in (lower, upper + 1)))
 
 
 def leading(chain: Chain, count: int, vectors: bool = False) -> Spectrum:

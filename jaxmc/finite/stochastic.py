@@ -9,6 +9,7 @@ import scipy
 
 from jaxmc.core.arguments import is_traced
 from jaxmc.core.module import Array
+from jaxmc.finite import tables
 from jaxmc.finite.backend import constant, defined, dot, namespace, when
 from jaxmc.finite.labels import Labels, unmasked
 from jaxmc.finite.sparse import Sparse, origins, with_data
@@ -25,8 +26,8 @@ TYPED_ERROR, MOST_TYPED_ERROR = 5e-4, 5e-3
 
 def square(name: str, matrix: Any, states: Any) -> tuple[Any, Labels, float]:
     """A square array or CSR array with no negative entry, its labels, and the rounding error of its type."""
-    if hasattr(matrix, "columns") and hasattr(matrix, "reindex"):
-        matrix, states = _aligned(name, matrix, states)
+    if tables.is_labelled(matrix):
+        matrix, states = tables.aligned(name, matrix, states)
     if is_traced(matrix):
         matrix = jnp.asarray(matrix)
     elif not scipy.sparse.issparse(matrix):
@@ -153,24 +154,3 @@ def _diagnosis(matrix: Any, totals: np.ndarray, sound: np.ndarray, labels: Label
     if (values % 1 == 0).all():
         return found + "These look like counts: use MarkovChain.from_weights(matrix)."
     return found + "Correct the row, or scale every row with MarkovChain.from_weights(matrix)."
-
-
-def _aligned(name: str, table: Any, states: Any) -> tuple[np.ndarray, list[Any]]:
-    """A pandas table's numbers, with rows and columns in one order."""
-    rows, columns = Labels(table.index).names, Labels(table.columns).names
-    apart = len(rows) == len(columns) and set(rows).isdisjoint(columns)
-    if apart and isinstance(rows, range):
-        table, rows = table.set_axis(table.columns), columns  # Only the columns were named.
-    elif apart and isinstance(columns, range):
-        table, columns = table.set_axis(table.index, axis=1), rows
-    if unmatched := set(rows) ^ set(columns):
-        raise ValueError(
-            f"The rows and columns of {name} must have the same labels, but only one of them has "
-            f"{sorted(unmatched, key=repr)[:8]}. Add the missing ones with reindex(..., fill_value=0)."
-        )
-    order = list(rows if states is None else states)
-    if set(order) != set(rows):
-        if not isinstance(rows, range):
-            raise ValueError(f"states must be the labels of {name}, in any order, but is {order[:8]}.")
-        return table.reindex(columns=table.index).to_numpy(), order
-    return table.reindex(index=order, columns=order).to_numpy(), order

@@ -59,6 +59,7 @@ def _exact(chain: MarkovChain, eps: float, start: Any, num_steps: int | None, ax
     most = MAX_STATES if start is None or num_steps is None else math.inf
     check_chain(chain, most, "For the curve from one start, pass start= and num_steps=.")
     small = chain.num_states <= MAX_STATES
+    chain = chain if chain.lag == 1 else chain.replace(lag=1)  # The axis counts steps.
     time: Any = chain.mixing_time(eps, start) if small else None
     if num_steps is None:
         num_steps = max(MIXING_TIMES * (chain.period() if time == math.inf else time), LEAST_STEPS)

@@ -114,8 +114,6 @@ def test_a_table_is_aligned_by_label():
     close(chain.distribution(pd.Series({"snow": 0.25, "rain": 0.75}), 0), [0.75, 0, 0.25])
     with pytest.raises(ValueError, match="'fog'"):
         MarkovChain(table.rename(columns={"snow": "fog"}))
-    with pytest.raises(ValueError, match="same labels"):
-        MarkovChain.from_weights(pd.crosstab(np.array([0, 1, 1]), np.array([1, 2, 1])))
 
 
 @pytest.mark.parametrize("states", [WEATHER, [2, 0, 1], [(0, 0), (0, 1), (1, 0)], ["a", 1.5, (2,)]])
