@@ -43,7 +43,7 @@ def entry(name, thing):
     lines = [f"### `{name}{'' if plain else signature(thing)}`", "", prose(thing)]
     # A kernel's methods are those of `Kernel`.
     listed = inspect.isclass(thing) and (
-        not issubclass(thing, Module) or thing in (jaxmc.Kernel, jaxmc.MarkovChain)
+        not issubclass(thing, Module) or thing in (jaxmc.Kernel, jaxmc.MarkovChain, jaxmc.ContinuousChain)
     )
     for member in sorted(vars(thing)) if listed else ():
         value = getattr(thing, member, None)

@@ -28,8 +28,10 @@ from jaxmc.direct.importance import importance_sample
 from jaxmc.direct.pareto import pareto_smooth
 from jaxmc.direct.rejection import rejection_sample
 from jaxmc.direct.resampling import predict, resample, thin
+from jaxmc.finite.autoregression import rouwenhorst, tauchen
 from jaxmc.finite.backend import AccuracyWarning
 from jaxmc.finite.chain import MarkovChain
+from jaxmc.finite.continuous import ContinuousChain
 from jaxmc.finite.evolution import total_variation
 from jaxmc.finite.validation import chapman_kolmogorov
 from jaxmc.gradients.annealed import AnnealingPath, evidence_bound
@@ -82,6 +84,7 @@ __all__ = [
     "BitFlip",
     "Categorical",
     "Constraint",
+    "ContinuousChain",
     "Cycle",
     "DenseMetric",
     "DiagonalMetric",
@@ -144,12 +147,14 @@ __all__ = [
     "rejection_sample",
     "resample",
     "rhat",
+    "rouwenhorst",
     "run",
     "sample",
     "sample_each",
     "sample_numpyro",
     "sample_pymc",
     "simplex",
+    "tauchen",
     "thin",
     "total_variation",
     "transition_matrix",

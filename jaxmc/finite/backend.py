@@ -14,10 +14,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmc.core.arguments import is_traced
+from jaxmc.core.host import on_cpu, serial_blas
 from jaxmc.core.module import Array, PyTree
-
-CACHED_ENTRIES = 300_000
-"""A few arrays of this many numbers fit in the cache."""
 
 
 class AccuracyWarning(RuntimeWarning):
@@ -74,7 +72,7 @@ def put(array: Array, index: Any, value: Array) -> Array:
 
 def repeat(times: int, body: Callable[[Any, Any], Any], carry: PyTree) -> PyTree:
     """`carry = body(index, carry)` for each index below `times`."""
-    if is_traced(carry):
+    if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(carry)):
         return jax.lax.fori_loop(0, times, body, carry)
     for index in range(times):
         carry = body(index, carry)
@@ -91,10 +89,10 @@ def while_any(test: Callable[[Any], Array], body: Callable[[Any], Any], carry: P
 
 
 def when(flag: Array, general: Callable[[], Any], special: Callable[[], Any]) -> PyTree:
-    """`general()` if `flag`, else `special()`. Under vmap, one flag takes the whole batch to `general`."""
+    """`general()` if any `flag`, else `special()`. Under vmap, one flag takes the whole batch to `general`."""
     if is_traced(flag):
         return jax.lax.cond(_anywhere(flag), general, special)
-    return general() if flag else special()
+    return general() if np.any(flag) else special()
 
 
 def checked(quick: Callable[..., tuple[Any, Array]], careful: Callable[..., Any], *args: PyTree) -> PyTree:
@@ -102,7 +100,7 @@ def checked(quick: Callable[..., tuple[Any, Array]], careful: Callable[..., Any]
 
     def choose(*args: PyTree) -> PyTree:
         value, sound = quick(*args)
-        return when(~sound, lambda: careful(*args), lambda: value)
+        return when(~sound, lambda: seldom(careful, value, *args), lambda: value)
 
     def differentiate(primals: Any, tangents: Any) -> Any:
         # A discarded attempt must stay out of the derivative, where its infinities would become NaN.
@@ -116,34 +114,67 @@ def checked(quick: Callable[..., tuple[Any, Array]], careful: Callable[..., Any]
     return chosen(*args)
 
 
-def in_cache(function: Callable[[Array], PyTree], many: Callable[[Array], PyTree]) -> Callable[..., PyTree]:
-    """`function` of a traced matrix. Under vmap its value is `many` of the batch, taken in pieces on a CPU.
+def on_host(function: Callable[..., PyTree], like: PyTree, *args: Array) -> PyTree:
+    """`function(*args)` in NumPy, from traced code. Under vmap it gets the batch on leading axes.
 
-    Whole, the scratch arrays would fall out of the cache, and be mapped afresh on every call.
+    Floats cross as 32-bit words: a callback's thread would narrow float64, whatever the caller's context.
     """
-    pieces = jax.custom_batching.custom_vmap(function)
 
-    @pieces.def_vmap
-    def _(size: int, batched: Any, matrices: Array) -> tuple[PyTree, PyTree]:
-        count = -(-size // -(-matrices.size // CACHED_ENTRIES))
+    def as_words(array: Array) -> Array:
+        wide = array.dtype.itemsize == 8
+        return jax.lax.bitcast_convert_type(array, np.uint32) if wide else array
 
-        def piece(index: Array, results: PyTree) -> PyTree:
-            # The last piece overlaps the one before it, so that one program serves all.
-            part = jax.lax.dynamic_slice_in_dim(matrices, index * count, count)
-            store = functools.partial(jax.lax.dynamic_update_slice_in_dim, start_index=index * count, axis=0)
-            return jax.tree.map(store, results, many(part))
+    def callback(*given: Any) -> PyTree:
+        arrays = (
+            np.ascontiguousarray(array).view(dtype)[..., 0] if dtype.itemsize == 8 else np.asarray(array)
+            for array, dtype in zip(given, dtypes, strict=True)
+        )
+        found = jax.tree.map(
+            lambda array, dtype: np.array(array, dtype, order="C"), function(*arrays), wanted
+        )
+        return jax.tree.map(
+            lambda array: array[..., None].view(np.uint32) if array.itemsize == 8 else array, found
+        )
 
-        if size <= count or jax.default_backend() != "cpu":
-            results = many(matrices)
-        else:
-            shapes = jax.eval_shape(many, matrices[:count])
-            blank = jax.tree.map(lambda leaf: jnp.zeros((size, *leaf.shape[1:]), leaf.dtype), shapes)
-            results = jax.lax.fori_loop(0, -(-size // count), piece, blank)
-        return results, jax.tree.map(lambda _: True, results)
+    dtypes, wanted = [arg.dtype for arg in args], jax.tree.map(lambda leaf: leaf.dtype, like)
+    shapes = jax.tree.map(
+        lambda leaf: jax.ShapeDtypeStruct((*leaf.shape, 2), np.uint32) if leaf.dtype.itemsize == 8 else leaf,
+        like,
+    )
+    found = jax.pure_callback(callback, shapes, *map(as_words, args), vmap_method="broadcast_all")
+    return jax.tree.map(
+        lambda array, dtype: jax.lax.bitcast_convert_type(array, dtype) if dtype.itemsize == 8 else array,
+        found,
+        wanted,
+    )
 
-    differentiable = jax.custom_jvp(lambda matrix: pieces(matrix))
+
+def seldom(function: Callable[..., PyTree], like: PyTree, *args: Array) -> PyTree:
+    """`function(*args)`, shaped `like`, in a branch that only hard chains take.
+
+    For one chain on a CPU it runs in NumPy, so that easy chains do not wait for it to compile. For a batch, a
+    derivative or another device it is compiled.
+    """
+    if not (is_traced(args) and on_cpu()):
+        return function(*args)
+
+    def in_float64(*arrays: np.ndarray) -> PyTree:
+        with np.errstate(all="ignore"), serial_blas():
+            return function(
+                *(array.astype(float if array.dtype.kind == "f" else array.dtype) for array in arrays)
+            )
+
+    like = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), like)
+    alone = jax.custom_batching.custom_vmap(functools.partial(on_host, in_float64, like))
+
+    @alone.def_vmap
+    def _(size: int, batched: Any, *args: Array) -> tuple[PyTree, PyTree]:
+        axes = [0 if flag else None for flag in batched]
+        return jax.vmap(function, axes)(*args), jax.tree.map(lambda _: True, like)
+
+    differentiable = jax.custom_jvp(lambda *args: alone(*args))
     differentiable.defjvp(lambda primals, tangents: jax.jvp(function, primals, tangents))
-    return differentiable
+    return differentiable(*map(jnp.asarray, args))
 
 
 def defined(condition: Array, error: Callable[[], Exception]) -> Array:

@@ -51,8 +51,11 @@ class Chain(Kernel):
 
     def __init__(self, matrix: Any, states: Iterable[Hashable] | None = None, *, lag: float = 1) -> None:
         matrix, labels, rounding = stochastic.square("matrix", matrix, states)
-        self._adopt(stochastic.stochastic(matrix, labels), labels, rounding)
+        totals = stochastic.row_sums(matrix, labels)
+        self._adopt(stochastic.rescaled(matrix, totals), labels, rounding)
         self._set(_lag=_checked_lag(lag))
+        if is_traced(matrix):
+            self._once("_given", lambda: (matrix, totals))
 
     @classmethod
     def _of(cls, rows: Any, labels: Labels, rounding: float) -> Self:
@@ -154,6 +157,11 @@ class Chain(Kernel):
         return stochastic.stochastic(*stochastic.square("matrix", self._stored, self._labels)[:2])
 
     @remembered
+    def _given(self) -> tuple[Array, Array]:
+        """A traced matrix before its rows were scaled, and their sums, which are NaN if it is not stochastic."""
+        return self._rows, jnp.ones_like(self._rows[0]) + 0 * constant(self._rows[0, 0])
+
+    @remembered
     def _graph(self) -> Graph | Array:
         """The possible transitions, or under jit and vmap their traced pattern."""
         if isinstance(self._rows, Sparse):
@@ -205,12 +213,12 @@ class Chain(Kernel):
     def _answer(self, value: Array, factor: Array = 1.0) -> Array:
         """`value` times a factor from `defined`, and NaN if a traced matrix was not stochastic."""
         if is_traced(self._rows):
-            factor = factor * defined(constant(self._rows[0, 0]) >= 0, ValueError)
+            factor = factor * defined(constant(self._given[1][0]) > 0, ValueError)
         with np.errstate(invalid="ignore"):
             return namespace(value).asarray(value)[()] * factor
 
     def _holds(self, fact: Array) -> Any:
         """A truth value, which is False if a traced matrix was not stochastic."""
         if is_traced(self._rows):
-            fact = fact & (constant(self._rows[0, 0]) >= 0)
+            fact = fact & (constant(self._given[1][0]) > 0)
         return fact if is_traced(fact) else bool(fact)

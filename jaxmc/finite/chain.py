@@ -10,6 +10,8 @@ from jaxmc.finite import (
     equilibrium,
     evolution,
     fitting,
+    flux,
+    metastable,
     passage,
     sources,
     spectrum,
@@ -96,6 +98,9 @@ class MarkovChain(Chain):
     expected_visits = passage.expected_visits
     absorption_probabilities = passage.absorption_probabilities
     absorption_time = passage.absorption_time
+
+    metastable_sets = metastable.metastable_sets
+    reactive_flux = flux.reactive_flux
 
     simulate = walk.simulate
     prepare = walk.prepare

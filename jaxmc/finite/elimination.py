@@ -7,6 +7,7 @@ pivot is recomputed as a sum of what leaves its row, so every number keeps its r
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import jax.scipy.linalg
 import numpy as np
 import scipy
@@ -24,17 +25,18 @@ from jaxmc.finite.backend import (
     namespace,
     put,
     repeat,
+    seldom,
     when,
 )
 
 LEAF = 32
 """Blocks up to this size are eliminated one state at a time, and larger ones by matrix products."""
 
-MOST_TRACED_LEAVES = 8
-"""Each leaf is a loop to compile."""
+TRACED_LEAF = 16
+"""Up to this size, compiled elimination of one state at a time is as fast as LAPACK."""
 
-PIVOT_ERROR = 1e-14
-"""The mean relative error of LAPACK's pivots, at most, for its faster factors to be kept."""
+PIVOT_ERROR = 45
+"""The mean error of LAPACK's pivots in roundings, at most, for its faster factors to be kept."""
 
 WEAK_LINK = 1e-5
 """A large matrix with many entries this far below the mean would probably fail that test, and skips it."""
@@ -48,7 +50,7 @@ def stopped(matrix: Array, stop: Array, order: Array) -> Array:
     return factor(matrix, xp.where(stop, 1, product(matrix, stop.astype(matrix.dtype))), ~stop)
 
 
-def factor(rates: Array, exits: Array, free: Array = None, leaf: int = 0) -> Array:
+def factor(rates: Array, exits: Array, free: Array = None) -> Array:
     """M = L U, in one matrix: L holds the diagonal, and U has ones there.
 
     The diagonal of `rates` is ignored, as are the rows and columns that are not `free`. A state that cannot
@@ -59,26 +61,28 @@ def factor(rates: Array, exits: Array, free: Array = None, leaf: int = 0) -> Arr
         return packed
     if free is not None:
         rates = xp.where(free[:, None] & free, rates, 0)
-    leaf = leaf or (LEAF if xp is np else max(LEAF, -(-size // MOST_TRACED_LEAVES)))
-    if size <= leaf:
-        return _state_by_state(rates, exits)
+    if size <= (LEAF if xp is np else TRACED_LEAF):
+        return state_by_state(rates, exits)
+    if xp is not np:
+        return _traced_factor(rates, exits)
     half = size // 2
-    first = factor(rates[:half, :half], exits[:half] + rates[:half, half:].sum(1), leaf=leaf)
-    onward = triangular(first, xp.column_stack([rates[:half, half:], exits[:half]]), lower=True)
+    first = factor(rates[:half, :half], exits[:half] + rates[:half, half:].sum(1))
+    onward = triangular(first, np.column_stack([rates[:half, half:], exits[:half]]), lower=True)
     inward = triangular(first, rates[half:, :half].T, lower=False, transpose=True).T
     through = product(inward, onward)
-    second = factor(rates[half:, half:] + through[:, :-1], exits[half:] + through[:, -1], leaf=leaf)
-    return xp.block([[first, -onward[:, :-1]], [-inward, second]])
+    second = factor(rates[half:, half:] + through[:, :-1], exits[half:] + through[:, -1])
+    return np.block([[first, -onward[:, :-1]], [-inward, second]])
 
 
 def triangular(packed: Array, right: Array, lower: bool, transpose: bool = False) -> Array:
     """Solve with L or U, or with its transpose. A pivot of 0 counts as 1."""
     xp, pivots = namespace(packed, right), packed.diagonal()
     if lower and (xp is not np or not pivots.all()):
-        packed = packed + xp.diag(pivots == 0)
+        packed = xp.where(xp.eye(len(packed), dtype=bool) & (packed == 0), 1, packed)
     if xp is not np:
+        # LAPACK reads by columns, so the transpose is what it can take without a copy.
         return jax.scipy.linalg.solve_triangular(
-            packed, right, int(transpose), lower, unit_diagonal=not lower
+            packed.T, right, int(not transpose), not lower, unit_diagonal=not lower
         )
     if right.ndim == 1:
         return scipy.linalg.blas.dtrsv(packed.T, right, lower=not lower, trans=not transpose, diag=not lower)
@@ -94,13 +98,13 @@ def solve(packed: Array, right: Array) -> Array:
 
 def accumulate(packed: Array, costs: Array) -> Array:
     """M⁻¹ costs, for a vector that is not negative. An infinity spreads only to states that can reach it."""
-    xp = namespace(packed, costs)
 
     def quick(packed: Array, costs: Array) -> tuple[Array, Array]:
         totals = solve(packed, costs)
-        return totals, xp.isfinite(totals).all() & packed.diagonal().all()
+        return totals, ((abs(totals) < np.inf) & (packed.diagonal() != 0)).all()
 
     def careful(packed: Array, costs: Array) -> Array:
+        xp = namespace(packed, costs)
         upper = (xp.triu(packed, 1) + xp.eye(len(packed), dtype=packed.dtype))[::-1, ::-1]
         logs = log_substitute(upper, log_substitute(packed, log(costs))[::-1])[::-1]
         huge = logs >= largest_log(logs.dtype)
@@ -147,7 +151,14 @@ def log_substitute(lower: Array, log_right: Array) -> Array:
     return repeat(len(lower), step, log_right + 0 * lower[0])
 
 
-def _state_by_state(rates: Array, exits: Array) -> Array:
+def least_flow(matrix: Array) -> float:
+    """The share of the flow below which underflow in other numbers could change a mass."""
+    limits = np.finfo(matrix.dtype)
+    return float(matrix.shape[-1] * limits.tiny / limits.eps)
+
+
+def state_by_state(rates: Array, exits: Array) -> Array:
+    """`factor`, in one loop."""
     xp, size = namespace(rates, exits), len(rates)
     columns, rows = xp.arange(size + 1), xp.arange(size)
 
@@ -159,6 +170,51 @@ def _state_by_state(rates: Array, exits: Array) -> Array:
         return put(table + xp.where(rows > k, table[:, k], 0)[:, None] * row, k, done)
 
     return -repeat(size, step, xp.column_stack([rates, exits]))[:, :-1]
+
+
+@jax.custom_jvp
+def _traced_factor(rates: jax.Array, exits: jax.Array) -> jax.Array:
+    """LAPACK's factors if they pass the test of `_by_lapack`. Derivatives always take the exact route."""
+    size, diagonal = len(rates), jnp.eye(len(rates), dtype=bool)
+    moves = jnp.where(diagonal, 0, rates)
+    factors, swaps, _ = jax.lax.linalg.lu(jnp.where(diagonal, (exits + moves.sum(1))[:, None], -moves).T)
+    packed = factors.T
+    imbalance = 1 + jnp.triu(packed, 1).sum(1) - triangular(packed, exits, lower=True)
+    errors = jnp.where((swaps == jnp.arange(size)) & (packed.diagonal() > 0), abs(imbalance), np.inf)
+    sound = errors.sum() <= PIVOT_ERROR * np.finfo(rates.dtype).eps * size
+    return when(~sound, lambda: seldom(_by_panels, packed, rates, exits), lambda: packed)
+
+
+_traced_factor.defjvp(lambda primals, tangents: jax.jvp(_by_panels, primals, tangents))
+
+
+def _by_panels(rates: jax.Array, exits: jax.Array) -> jax.Array:
+    """The same steps as on the host, as a loop over panels of one size, so that only one is compiled."""
+    size = len(rates)
+    if not is_traced((rates, exits)):
+        return factor(np.asarray(rates, float), np.asarray(exits, float))
+    if size <= 4 * LEAF:
+        return state_by_state(rates, exits)
+    spare = -size % LEAF
+    table = jnp.column_stack([jnp.pad(rates, (0, spare)), jnp.pad(exits, (0, spare), constant_values=1)])
+    index = jnp.arange(size + spare + 1)
+
+    def step(panel: Any, table: jax.Array) -> jax.Array:
+        start, later = panel * LEAF, index >= (panel + 1) * LEAF
+        rows, columns = (jax.lax.dynamic_slice_in_dim(table, start, LEAF, axis) for axis in (0, 1))
+        leaving = jnp.where(later, rows, 0)
+        first = state_by_state(jax.lax.dynamic_slice_in_dim(rows, start, LEAF, 1), leaving.sum(1))
+        onward = triangular(first, leaving, lower=True)
+        inward = triangular(first, jnp.where(later[:-1], columns.T, 0), lower=False, transpose=True).T
+        table = jax.lax.dynamic_update_slice_in_dim(
+            table + dot(inward, onward), jnp.where(later, onward, rows), start, 0
+        )
+        columns = jax.lax.dynamic_update_slice_in_dim(
+            jnp.where(later[:-1, None], inward, columns), -first, start, 0
+        )
+        return jax.lax.dynamic_update_slice_in_dim(table, columns, start, 1)
+
+    return -repeat((size + spare) // LEAF, step, table)[:size, :size]
 
 
 def _by_lapack(rates: np.ndarray, exits: np.ndarray, free: np.ndarray | None) -> np.ndarray | None:
@@ -176,4 +232,4 @@ def _by_lapack(rates: np.ndarray, exits: np.ndarray, free: np.ndarray | None) ->
         return None
     row_sums = scipy.linalg.blas.dtrmv(factors, np.ones(size), lower=1, trans=1, diag=1)
     imbalance = row_sums - scipy.linalg.blas.dtrsv(factors, exits, trans=1)
-    return factors.T if abs(imbalance).sum() <= PIVOT_ERROR * size else None
+    return factors.T if abs(imbalance).sum() <= PIVOT_ERROR * np.finfo(float).eps * size else None

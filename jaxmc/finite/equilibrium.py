@@ -5,9 +5,10 @@ from typing import Any
 import numpy as np
 import scipy
 
+from jaxmc.core.arguments import is_traced
 from jaxmc.core.host import serial_blas
 from jaxmc.core.module import Array
-from jaxmc.finite import masses
+from jaxmc.finite import masses, traced_masses
 from jaxmc.finite.backend import constant, defined, dot, log_sum, namespace
 from jaxmc.finite.base import Chain
 from jaxmc.finite.graph import Graph
@@ -25,7 +26,7 @@ RESCUED_CLASS = 3000
 
 
 def stationary(chain: Chain, *, log: bool = False) -> Array:
-    """The distribution that a step leaves unchanged, accurate in every component.
+    """The distribution that time leaves unchanged, accurate in every component.
 
     It is an error if there are several. `log=True` gives log masses, which do not underflow.
     """
@@ -94,6 +95,8 @@ def class_masses(chain: Chain, exact_logs: bool) -> Masses:
     def compute() -> Masses:
         if isinstance(chain._rows, Sparse):
             return _sparse_masses(chain, exact_logs)
+        if is_traced(chain._rows):
+            return traced_masses.dense(chain._rows, chain._given, exact_logs)
         return masses.dense(chain._dense("stationary", 4), chain._graph, exact_logs)
 
     return chain._once(("masses", exact_logs), compute)

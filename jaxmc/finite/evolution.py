@@ -174,17 +174,23 @@ def _stride(chain: Chain, law: Array, num_steps: Any, count: int) -> tuple[Any, 
     """The cheaper way to take `num_steps` steps, `count` times: a matrix, and how often to apply it."""
     if is_traced(num_steps):
         return power(chain, num_steps), 1
-    rows, size, steps = chain._rows, chain.num_states, _whole(num_steps)
-    entries = 4 * rows.entries.nnz if isinstance(rows, Sparse) else size**2
-    stepping, squaring = steps * count * (entries + CALL), steps.bit_length() * (size**3 / 8 + 3 * CALL)
-    if squaring < min(stepping, MOST_WORK):
+    steps = _whole(num_steps)
+    if squares(chain, steps * count, steps.bit_length()):
         return power(chain, steps), 1
-    if stepping > MOST_WORK:
+    return chain._dense("A traced start", 2) if is_traced(law) else chain._rows, steps
+
+
+def squares(chain: Chain, num_steps: int, num_products: int) -> bool:
+    """Whether some products of dense matrices are cheaper than some steps of a distribution."""
+    rows, size = chain._rows, chain.num_states
+    entries = 4 * rows.entries.nnz if isinstance(rows, Sparse) else size**2
+    stepping, squaring = num_steps * (entries + CALL), num_products * (size**3 / 8 + 3 * CALL)
+    if min(stepping, squaring) > MOST_WORK:
         raise ValueError(
-            f"{steps * count:,} steps of a chain of {size:,} states would take hours. "
+            f"{num_steps:,} steps of a chain of {size:,} states would take hours. "
             "For the limit, use stationary."
         )
-    return chain._dense("A traced start", 2) if is_traced(law) else rows, steps
+    return squaring < stepping
 
 
 @numerical("times")

@@ -161,6 +161,14 @@ def ask(question: Callable[..., Any], graph: Graph | Array, *masks: Array) -> An
     )
 
 
+def distinct(patterns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The first member of a batch with each pattern, and which of those each has. Usually all share one."""
+    if (patterns == patterns[0]).all():
+        return np.zeros(1, int), np.zeros(len(patterns), int)
+    packed = np.packbits(patterns.reshape(len(patterns), -1), axis=1)
+    return np.unique(packed.view(f"V{packed.shape[1]}")[:, 0], True, True)[1:]
+
+
 @functools.cache
 def _batched(question: Callable[..., Any]) -> Callable[..., Any]:
     def answer(patterns: Any, *masks: Any) -> Any:
@@ -169,9 +177,7 @@ def _batched(question: Callable[..., Any]) -> Callable[..., Any]:
             [np.asarray(patterns), *(np.asarray(mask)[..., None, :] for mask in masks)], -2
         )
         cases = cases.reshape(-1, size + len(masks), size)
-        # The members of a batch usually share one pattern.
-        packed = np.packbits(cases.reshape(len(cases), -1), axis=1)
-        _, first, which = np.unique(packed.view(f"V{packed.shape[1]}")[:, 0], True, True)
+        first, which = distinct(cases)
         answers = [question(Graph(case[:size]), *case[size:]) for case in cases[first]]
         return jax.tree.map(lambda *rows: np.stack(rows)[which].reshape((*batch, *rows[0].shape)), *answers)
 

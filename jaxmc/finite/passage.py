@@ -22,10 +22,10 @@ def hitting_probability(chain: Chain, target: Any, *, avoid: Any = None) -> Arra
 
     Each is a state, a list of states, or a boolean mask.
     """
-    target, factor = _states(chain, "target", target)
+    target, factor = state_set(chain, "target", target)
     stop = target
     if avoid is not None:
-        avoid, known = _states(chain, "avoid", avoid)
+        avoid, known = state_set(chain, "avoid", avoid)
         apart = defined(
             ~(avoid & target).any(), lambda: ValueError("The two sets of states must not overlap.")
         )
@@ -45,7 +45,7 @@ def committor(chain: Chain, source: Any, target: Any, *, forward: bool = True) -
 
 def hitting_time(chain: Chain, target: Any) -> Array:
     """From each state, the mean time to reach `target`: 0 in it, inf if it may never come."""
-    target, factor = _states(chain, "target", target)
+    target, factor = state_set(chain, "target", target)
     stopping = Stopping(chain, target)
     times = stopping.accumulate(np.ones(chain.num_states))
     return chain._answer(namespace(times).where(stopping.doomed, np.inf, times), factor * chain.lag)
@@ -100,7 +100,7 @@ def expected_visits(chain: Chain, target: Any) -> Array:
     The start counts as a visit. It is an error if `target` may never be reached.
     """
     chain = chain._as_dense("expected_visits")
-    target, factor = _states(chain, "target", target)
+    target, factor = state_set(chain, "target", target)
     stopping = Stopping(chain, target)
     factor = factor * _always_ends(chain, stopping, "target")
     return chain._answer(stopping.accumulate_signed(np.eye(chain.num_states)), factor)
@@ -126,7 +126,8 @@ def absorption_time(chain: Chain, absorbing: Any = None) -> Array:
     return hitting_time(chain, stop)[~stop]
 
 
-def _states(chain: Chain, name: str, states: Any) -> tuple[Array, Array]:
+def state_set(chain: Chain, name: str, states: Any) -> tuple[Array, Array]:
+    """A mask of at least one state, and a factor from `defined`."""
     mask = chain._labels.mask(name, states)
     return mask, defined(mask.any(), lambda: ValueError(f"{name} must hold at least one state."))
 
@@ -147,7 +148,7 @@ def _ends(chain: Chain, absorbing: Any) -> tuple[np.ndarray, np.ndarray, np.ndar
         return closed, label, np.sort(label[root])
     if is_traced(absorbing):
         raise TypeError("absorbing sets the shape of the result, so it cannot be traced by JAX.")
-    stop = _states(chain, "absorbing", absorbing)[0]
+    stop = state_set(chain, "absorbing", absorbing)[0]
     is_mask = np.asarray(absorbing, object).size == len(stop) > stop.sum()
     return stop, np.arange(len(stop)), np.flatnonzero(stop) if is_mask else np.ravel(chain.index(absorbing))
 

@@ -168,7 +168,12 @@ def band(matrix: Any) -> tuple[np.ndarray, int]:
 
 def fills_little(matrix: Any) -> bool:
     """Whether sparse LU is affordable: the graph is no wider than a plane grid, or is small anyway."""
-    return band(matrix)[1] ** 2 <= 20 * matrix.shape[0] + 1e6
+    return is_narrow(band(matrix)[1], matrix.shape[0])
+
+
+def is_narrow(width: int, size: int) -> bool:
+    """`fills_little`, given the width of the band."""
+    return width**2 <= 20 * size + 1e6
 
 
 def factorise(matrix: Any) -> Any:

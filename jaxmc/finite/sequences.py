@@ -57,7 +57,7 @@ class Observations(NamedTuple):
 
     def counts(self, lag: int) -> Any:
         """A CSR array of how often each of `pairs` occurs."""
-        size, lag = len(self.labels), arguments.count("lag", lag)
+        lag = arguments.count("lag", lag)
         if lag >= self.lengths.max():
             raise ValueError(
                 f"No sequence is longer than the lag, {lag}, so there is no transition to count."
@@ -67,6 +67,11 @@ class Observations(NamedTuple):
             raise ValueError(
                 f"Every pair of observations {lag} apart touches a gap, so there is none to count."
             )
+        return self.tally(origin, destination)
+
+    def tally(self, origin: np.ndarray, destination: np.ndarray) -> Any:
+        """A CSR array of how often each pair of states occurs."""
+        size = len(self.labels)
         if size**2 <= min(4 * len(origin), 2**31):
             pairs = np.multiply(origin, size, dtype=np.intp)
             table = np.bincount(np.add(pairs, destination, out=pairs), minlength=size**2)

@@ -1,5 +1,6 @@
 """The leading eigenvalues of a large sparse chain."""
 
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
 
@@ -32,10 +33,15 @@ SHIFT = 1e-13
 """How far outside the unit circle the matrix is inverted."""
 
 
+def symmetrised(rows: Sparse) -> Any:
+    """The symmetric CSR array that a reversible chain is similar to."""
+    root = rows.entries.sqrt()
+    return root.multiply(root.T).tocsr()
+
+
 def reversible(rows: Sparse, log_law: np.ndarray, count: int) -> Spectrum:
     """Of an irreducible chain in detailed balance, which is similar to a symmetric matrix."""
-    root = rows.entries.sqrt()
-    symmetric, first = root.multiply(root.T).tocsr(), np.exp(log_law / 2)
+    root, symmetric, first = rows.entries.sqrt(), symmetrised(rows), np.exp(log_law / 2)
     order, width = band(symmetric)
     if width == 1:
         span = np.linalg.qr(np.column_stack([first, _of_path(symmetric, order, count)]))[0]
@@ -43,14 +49,20 @@ def reversible(rows: Sparse, log_law: np.ndarray, count: int) -> Spectrum:
         errors = FLOOR / np.maximum(gaps, FLOOR)
     else:
         # One search sees eigenvalues that round to 1 as a single one. Each new start finds another of them.
-        span, gaps = first[:, None], np.ones(count)
+        span, gaps, matrix = first[:, None], np.ones(count), Sparse(symmetric)
+        factors: dict[float, Any] = {}
         for seed in range(MOST_STARTS):
-            found, basis, missed = _search(Sparse(symmetric), first[:, None], first[None], count, seed, True)
+            found, basis, missed = _search(matrix, first[:, None], first[None], count, seed, True, factors)
             crowded = basis[:, abs(found) > 1 - CROWDED]
             novel = np.linalg.norm(crowded - span @ (span.T @ crowded)) > 1e-3
             span = np.linalg.qr(np.hstack([span, basis]))[0]
             before, (values, gaps, columns) = gaps, _ritz(root, span, count)
             errors = (abs(gaps - before) + FLOOR) / np.maximum(gaps, FLOOR)
+            if (
+                count == 2 and not crowded.size and missed < np.inf
+            ):  # No repeated eigenvalue can change these.
+                errors = FLOOR / np.maximum(gaps, FLOOR)
+                break
             if missed == np.inf or (seed and not novel):
                 break
         errors = errors + (np.inf if novel or missed == np.inf else 0)
@@ -64,8 +76,10 @@ def general(rows: Sparse, laws: Any, absorbed: Any, count: int, real: bool) -> S
 
     If its eigenvalues are known to be `real`, none can hide between the two ends that are searched.
     """
-    values, right, missed = _search(rows, absorbed, laws, count, 0, False)
-    others, left, _ = _search(rows.T, laws.T, absorbed.T, count, 1, False)
+    with ThreadPoolExecutor(1) as pool:  # SciPy's sparse products let the other thread run.
+        mirrored = pool.submit(_search, rows.T, laws.T, absorbed.T, count, 1, False, {})
+        values, right, missed = _search(rows, absorbed, laws, count, 0, False, {})
+        others, left, _ = mirrored.result()
     keep = by_modulus(values)[: count - len(laws) + 1]
     values, right = values[keep], right[:, keep]
     left = np.linalg.pinv(left.T @ right, rcond=1e-10) @ left.T
@@ -97,9 +111,12 @@ def general(rows: Sparse, laws: Any, absorbed: Any, count: int, real: bool) -> S
 
 
 def _search(
-    rows: Sparse, right: Any, left: Any, count: int, seed: int, symmetric: bool
+    rows: Sparse, right: Any, left: Any, count: int, seed: int, symmetric: bool, factors: dict[float, Any]
 ) -> tuple[np.ndarray, np.ndarray, float]:
-    """Eigenpairs besides the known ones of value 1, and a modulus below which some may have been missed."""
+    """Eigenpairs besides the known ones of value 1, and a modulus below which some may have been missed.
+
+    `factors` keeps those of each shifted matrix, for the next search.
+    """
     solver = scipy.sparse.linalg.eigsh if symmetric else scipy.sparse.linalg.eigs
     start, wanted = np.random.default_rng(seed).normal(size=len(rows)), max(count - len(left), 1)
 
@@ -115,12 +132,13 @@ def _search(
         return solver(operator, wanted, v0=start, ncv=max(3 * wanted, BASIS), maxiter=restarts, tol=tolerance)
 
     with suppress(scipy.sparse.linalg.ArpackNoConvergence):
-        found, vectors = arnoldi(rows.__matmul__, wanted, TRIAL_RESTARTS)
-        if abs(found).max() < 1 - CROWDED:
-            return found, vectors, 0.0
+        if not factors:
+            found, vectors = arnoldi(rows.__matmul__, wanted, TRIAL_RESTARTS)
+            if abs(found).max() < 1 - CROWDED:
+                return found, vectors, 0.0
     with suppress(scipy.sparse.linalg.ArpackNoConvergence):
         if rows.leave is None and fills_little(rows.entries):
-            return _by_inversion(rows, wanted, arnoldi)
+            return _by_inversion(rows, wanted, arnoldi, factors, (0,) * symmetric + SPARES)
 
     times = 1 if symmetric else POWER
     restarts = min(int(MOST_WORK / BASIS / (times * rows.entries.nnz + 4 * BASIS * len(rows))) + 1, 300)
@@ -137,13 +155,16 @@ def _search(
     return abs(found) ** (1 / times) * np.exp(1j * angles), vectors, missed
 
 
-def _by_inversion(rows: Sparse, wanted: int, arnoldi: Any) -> tuple[np.ndarray, np.ndarray, float]:
+def _by_inversion(
+    rows: Sparse, wanted: int, arnoldi: Any, factors: dict[float, Any], spares: tuple[int, ...]
+) -> tuple[np.ndarray, np.ndarray, float]:
     """A slow chain's eigenvalues crowd near 1, and near -1 if it seldom stays put. Inversion spreads them."""
 
     def near(shift: float) -> tuple[np.ndarray, np.ndarray]:
-        factors = factorise(rows.entries - shift * scipy.sparse.eye_array(len(rows)))
-        for spare in SPARES:
-            found, vectors = arnoldi(factors.solve, wanted + spare, 15, tolerance=1e-14)
+        if shift not in factors:
+            factors[shift] = factorise(rows.entries - shift * scipy.sparse.eye_array(len(rows)))
+        for spare in spares:
+            found, vectors = arnoldi(factors[shift].solve, wanted + spare, 15, tolerance=1e-14)
             if abs(found).min() < 1e-2 / SHIFT:
                 break
         return shift + 1 / found, vectors

@@ -10,8 +10,8 @@ from jaxmc.core import arguments
 from jaxmc.core.arguments import is_traced
 from jaxmc.core.host import serial_blas
 from jaxmc.core.module import Array
-from jaxmc.finite import eigen, sparse_eigen
-from jaxmc.finite.backend import AccuracyWarning, constant, defined, dot, namespace, put, reciprocal
+from jaxmc.finite import eigen, sparse_eigen, sparse_gap
+from jaxmc.finite.backend import AccuracyWarning, constant, defined, dot, log_sum, namespace, put, reciprocal
 from jaxmc.finite.balance import potential, reverse
 from jaxmc.finite.base import Chain
 from jaxmc.finite.eigen import Shape, Spectrum
@@ -109,7 +109,8 @@ def spectral_gap(chain: Chain) -> Array:
     num_unit = num_unit_eigenvalues(chain)
     if chain.num_states == 1 or (not is_traced(num_unit) and num_unit > 1):
         return chain._answer(float(chain.num_states == 1))
-    return leading(chain, 2).gaps[1]
+    gap = chain._once("gap", lambda: _short_gap(chain))
+    return leading(chain, 2).gaps[1] if gap is None else np.float64(gap)
 
 
 def relaxation_time(chain: Chain) -> Array:
@@ -171,13 +172,37 @@ def leading(chain: Chain, count: int, vectors: bool = False) -> Spectrum:
     return found._replace(values=chain._answer(found.values, factor), gaps=chain._answer(found.gaps, factor))
 
 
+def _short_gap(chain: Chain) -> float | None:
+    rows = chain._rows
+    if not isinstance(rows, Sparse) or chain.num_states <= DENSE_STATES:
+        return None
+    if rows.leave is not None:
+        return sparse_gap.of_teleports(rows)
+    logs = _balanced_logs(chain)
+    with serial_blas():
+        return None if logs is None else sparse_gap.of_reversible(rows, logs)
+
+
+def _balanced_logs(chain: Chain) -> np.ndarray | None:
+    """The log stationary law of a sparse chain that is irreducible and reversible, with no linear solve."""
+    if (
+        chain._rows.leave is not None
+        or chain._classes.label.any()
+        or not (found := potential(chain))[1].all()
+    ):
+        return None
+    return found[0] - log_sum(found[0])
+
+
 def _sparse(chain: Chain, count: int) -> Spectrum:
     rows, (label, closed, root) = chain._rows, chain._classes
-    mass, logs, _ = class_masses(chain, exact_logs=False)
-    real = rows.leave is None and potential(chain)[1].all()
-    if real and not label.any():
+    if (logs := _balanced_logs(chain)) is not None:
         found = sparse_eigen.reversible(rows, logs, count)
     else:
+        mass, real = (
+            class_masses(chain, exact_logs=False).mass,
+            rows.leave is None and potential(chain)[1].all(),
+        )
         ends = label[:, None] == np.sort(label[root])[:count]
         absorbed = np.ones(ends.shape) if root.sum() == 1 else Stopping(chain, closed).chances(ends)
         if ends.shape[1] == count:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import scipy
@@ -24,8 +25,11 @@ TYPED_ERROR, MOST_TYPED_ERROR = 5e-4, 5e-3
 """The same for a row typed with three to five decimals: for each entry, and for the row."""
 
 
-def square(name: str, matrix: Any, states: Any) -> tuple[Any, Labels, float]:
-    """A square array or CSR array with no negative entry, its labels, and the rounding error of its type."""
+def square(name: str, matrix: Any, states: Any, signed: bool = False) -> tuple[Any, Labels, float]:
+    """A square array or CSR array, its labels, and the rounding error of its type.
+
+    Unless it is `signed`, its entries must be finite and not negative.
+    """
     if tables.is_labelled(matrix):
         matrix, states = tables.aligned(name, matrix, states)
     if is_traced(matrix):
@@ -52,37 +56,56 @@ def square(name: str, matrix: Any, states: Any) -> tuple[Any, Labels, float]:
             matrix = scipy.sparse.coo_array((matrix.data.astype(float), matrix.coords), matrix.shape)
         matrix = scipy.sparse.csr_array(matrix.tocsr(), dtype=float, copy=True)
         matrix.sum_duplicates()
+        if signed:
+            return matrix, labels, rounding
         rows, columns = origins(matrix), matrix.indices
         data = not_negative(name, matrix.data, rounding, lambda k: labels.listed([rows[k], columns[k]]))
         return with_data(matrix, data), labels, rounding
-    if is_traced(matrix):  # `scaled` checks the signs, in the same pass as its division.
+    if is_traced(matrix):  # The signs are checked with the sums.
         return matrix.astype(jnp.result_type(matrix, 0.0, jnp.float32)), labels, rounding
     matrix = matrix.astype(float, copy=False)
+    if signed:
+        return matrix, labels, rounding
     return not_negative(name, matrix, rounding, lambda k: labels.listed(divmod(k, size))), labels, rounding
 
 
 def stochastic(matrix: Any, labels: Labels) -> Any:
     """A matrix from `square`, as a chain's rows. Under a trace it is all NaN if a row is wrong."""
+    return rescaled(matrix, row_sums(matrix, labels))
+
+
+def row_sums(matrix: Any, labels: Labels) -> Array:
+    """Those of a matrix from `square`, which must be 1 but for rounding. Under a trace, NaN if one is not."""
     totals = matrix.sum(1)
     known, known_totals = (
         (matrix, totals) if scipy.sparse.issparse(matrix) else (constant(matrix), constant(totals))
     )
     sound = _sums_to_one(known, known_totals)
-    return scaled(
-        matrix,
-        totals * defined(sound.all(), lambda: ValueError(_diagnosis(known, known_totals, sound, labels))),
-    )
+    if not is_traced(sound):
+        defined(sound, lambda: ValueError(_diagnosis(known, known_totals, sound, labels)))
+    return totals * _sign_checked(known, sound) if is_traced(matrix) else totals
 
 
 def scaled(matrix: Any, totals: Array) -> Any:
     """A chain's rows, from a matrix and its row sums."""
+    if is_traced(matrix):
+        totals = totals * _sign_checked(constant(matrix), abs(constant(totals)) < np.inf)
+    return rescaled(matrix, totals)
+
+
+def rescaled(matrix: Any, totals: Array) -> Any:
+    """The same, where both have been checked."""
     if scipy.sparse.issparse(matrix):
         return Sparse(with_data(matrix, matrix.data / totals[origins(matrix)]))
-    if not is_traced(matrix):
-        return matrix / totals[:, None]
-    known = constant(matrix)
-    sound = (known.min() >= -ROUNDINGS * jnp.finfo(known.dtype).eps) & jnp.isfinite(totals).all()
-    return (matrix - jnp.minimum(known, 0)) / (totals * defined(sound, ValueError))[:, None]
+    if is_traced(matrix):
+        matrix = matrix - jnp.minimum(jax.lax.stop_gradient(matrix), 0)
+    return matrix / totals[..., None]
+
+
+def _sign_checked(matrix: Array, sound: Array) -> Array:
+    """A factor from `defined`, for a traced matrix: whether all rows are `sound` and no entry is negative."""
+    sound = sound & (matrix.min(1) >= -ROUNDINGS * jnp.finfo(matrix.dtype).eps)
+    return defined(sound.all(), lambda: ValueError("The matrix must be finite and not negative."))
 
 
 def compose(first: Array, second: Array) -> Array:
@@ -132,9 +155,9 @@ def _sums_to_one(rows: Any, totals: Array) -> Array:
     def typed() -> Array:
         digits = (rows.data if scipy.sparse.issparse(rows) else rows) * 1e5
         long = abs(digits - xp.round(digits)) > 2e-7 * digits  # float32 keeps a typed decimal this closely.
-        short = (with_data(rows, long) if scipy.sparse.issparse(rows) else long).sum(1) == 0
-        allowed = xp.minimum(TYPED_ERROR * (rows > 0).sum(1), MOST_TYPED_ERROR)
-        return error <= SUM_ERROR + short * allowed
+        each = xp.where(long, -np.inf, TYPED_ERROR * (digits > 0))  # One long entry forfeits the allowance.
+        allowed = (with_data(rows, each) if scipy.sparse.issparse(rows) else each).sum(1)
+        return error <= SUM_ERROR + xp.clip(allowed, 0, MOST_TYPED_ERROR)
 
     return when((error > SUM_ERROR).any(), typed, lambda: error <= SUM_ERROR)
 

@@ -1,17 +1,20 @@
 """A chain that ends on reaching a set of states: the linear system behind every passage quantity."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxmc.core.arguments import is_traced
 from jaxmc.core.host import serial_blas
 from jaxmc.core.module import Array
-from jaxmc.finite import elimination
-from jaxmc.finite.backend import constant, namespace, numerical
+from jaxmc.finite import elimination, implicit
+from jaxmc.finite.backend import constant, dot, namespace, numerical, seldom, when
 from jaxmc.finite.base import Chain
-from jaxmc.finite.graph import Graph, ask
+from jaxmc.finite.graph import Drain, Graph, ask
 from jaxmc.finite.reduction import Reduction
 from jaxmc.finite.sparse import Sparse
 
@@ -28,25 +31,30 @@ class Stopping:
         self.rows, graph = chain._rows, chain._graph
         if isinstance(self.rows, Sparse) and is_traced(target):
             raise TypeError("A sparse chain is solved on the host, so its states cannot be traced by JAX.")
-        self.stop, self.doomed, self.order = ask(Graph.drain, graph, target)
+        self.stop, self.doomed, self.order = _drain(graph, target)
         if isinstance(self.rows, Sparse):
             matrix = self.rows.with_hub
             self.spare = matrix.shape[0] - len(target)
             with serial_blas():
                 self.reduction = Reduction(matrix, np.pad(self.stop, (0, self.spare)))
         else:
-            self.packed = _stopped(chain._dense("A passage time", 4), self.stop, self.order)
+            chain._dense("A passage time", 4)
+
+    @functools.cached_property
+    def packed(self) -> Array:
+        """The factors of a dense chain, with its states in `order`."""
+        return _stopped(self.rows, self.stop, self.order)
 
     def accumulate(self, costs: Array) -> Array:
         """The expected sum of `costs`, which are not negative, over the states before the end."""
         if isinstance(self.rows, Sparse):
             return self._reduced(np.append(costs, np.zeros(self.spare)))
-        return _in_order(self.packed, self.stop, self.order, costs, solve=elimination.accumulate)
+        return self._solved(costs, elimination.accumulate)
 
     def accumulate_signed(self, costs: Array) -> Array:
         """The same for costs of either sign, or for a matrix of them, where nothing overflows."""
         if not isinstance(self.rows, Sparse):
-            return _in_order(self.packed, self.stop, self.order, costs, solve=elimination.solve)
+            return self._solved(costs, elimination.solve)
         if is_traced(costs):
             raise TypeError("A sparse chain is solved on the host, so values cannot be traced by JAX.")
         return self.accumulate(np.maximum(costs, 0)) - self.accumulate(np.maximum(-costs, 0))
@@ -58,12 +66,30 @@ class Stopping:
             matrix, padded = self.rows.with_hub, np.pad(ends, [(0, self.spare), (0, 0)])
             found = np.column_stack([self._reduced(matrix @ column) for column in padded.T])
         else:
-            found = self.accumulate_signed(_entering(self.rows, ends))
+            entering = _entering(self.rows, ends)
+            found = self.accumulate_signed(entering[:, 0] if ends.shape[1] == 1 else entering).reshape(
+                ends.shape
+            )
         return found - xp.maximum(constant(found) - 1, 0) + ends
+
+    def _solved(self, costs: Array, solve: Callable[..., Any]) -> Array:
+        if is_traced(self.rows) and costs.ndim == 1:
+            return _traced_totals(self.rows, costs, self.stop, self.order, solve=solve)
+        return _in_order(self.packed, self.stop, self.order, costs, solve=solve)
 
     def _reduced(self, costs: np.ndarray) -> np.ndarray:
         with serial_blas():
             return self.reduction.accumulate(costs)[: len(self.stop)]
+
+
+def _drain(graph: Graph | Array, target: Array) -> Drain:
+    if not is_traced(graph):
+        return ask(Graph.drain, graph, target)
+    target = jnp.asarray(target)
+    plain = Drain(target, jnp.zeros_like(target), jnp.arange(len(target), dtype=jnp.int32))
+    # If every state leads to the target or to a later state, there is nothing to ask the host.
+    onward = target[:, None] | (graph & (target | (plain.order > plain.order[:, None])))
+    return when(~onward.any(1), lambda: ask(Graph.drain, graph, target), lambda: plain)
 
 
 _stopped = numerical()(elimination.stopped)
@@ -79,3 +105,39 @@ def _in_order(packed: Array, stop: Array, order: Array, right: Array, solve: Cal
     xp = namespace(packed, right)
     right = xp.where(stop, 0, right.T).T.astype(packed.dtype)
     return solve(packed, right[order])[xp.argsort(order)]
+
+
+@numerical("solve")
+def _traced_totals(
+    matrix: Array, costs: Array, stop: Array, order: Array, solve: Callable[..., Any]
+) -> Array:
+    packed = elimination.stopped(jax.lax.stop_gradient(matrix), stop, order)
+    return _totals(solve, matrix, costs.astype(matrix.dtype), packed, stop, order)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _totals(
+    solve: Callable[..., Any], matrix: Array, costs: Array, packed: Array, stop: Array, order: Array
+) -> Array:
+    return _in_order(packed, stop, order, costs, solve=solve)
+
+
+@_totals.defjvp
+def _(solve: Callable[..., Any], primals: Any, tangents: Any) -> tuple[Array, Array]:
+    """A change in a chance costs what it adds to the total ahead, so the derivative is one more solve."""
+    matrix, costs, packed, stop, order = primals
+    totals = _totals(solve, *primals)
+    finite = jnp.isfinite(totals)
+    known = jnp.where(finite, totals, 0)
+    gains = known - known[:, None]
+
+    def lost_digits() -> Array:
+        rates, paid, rough = jax.lax.stop_gradient((matrix, jnp.where(stop, 0, costs), gains))
+        exits = jnp.where(stop, 1, dot(rates, stop.astype(rates.dtype)))
+        exact = seldom(implicit.differences, rates, packed, paid, exits, order)
+        return jnp.where(finite & finite[:, None] & jnp.isfinite(exact), exact - rough, 0)
+
+    leaving = implicit.leaving(jax.lax.stop_gradient(matrix))
+    gains += when(implicit.lingers(packed, leaving[order]), lost_digits, lambda: jnp.zeros_like(matrix))
+    extra = jnp.where(stop | ~finite, 0, tangents[1] + (tangents[0] * gains).sum(1))
+    return totals, jnp.where(finite, implicit.solve(matrix, stop, extra, packed, order), 0)

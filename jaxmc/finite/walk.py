@@ -1,7 +1,6 @@
 """Simulation, at O(1) a step, from alias tables."""
 
-from collections.abc import Callable
-from functools import cache, partial
+from functools import partial
 from typing import Any, ClassVar
 
 import jax
@@ -16,7 +15,7 @@ from jaxmc.core.module import Array, Module, PyTree, static
 from jaxmc.core.noise import Noise, scramble, step_key
 from jaxmc.core.state import Info, State
 from jaxmc.finite import stochastic
-from jaxmc.finite.backend import constant, namespace
+from jaxmc.finite.backend import constant, namespace, on_host
 from jaxmc.finite.base import Chain
 from jaxmc.finite.sparse import Sparse
 
@@ -90,11 +89,23 @@ def simulate(chain: Chain, start: Any, *, key: jax.Array, num_steps: int, num_ch
     words, num_steps = arguments.key_words(key), arguments.count("num_steps", num_steps)
     num_chains = arguments.count("num_chains", num_chains)
     check_fits("These paths", 12 * num_steps * num_chains, "Use jaxmc.run with thin= or record=.")
+    return _simulate(_walk(chain), _starts(chain, start, num_chains), words, num_steps, num_chains)
+
+
+def first_states(chain: Chain, start: Any, key: jax.Array, num_chains: int) -> Array:
+    """A state index for each chain, from a state or a distribution."""
+    starts = _starts(chain, start, num_chains)
+    if not isinstance(starts, Table):
+        return starts
+    bits = jax.random.bits(key, (2, num_chains), jnp.uint32)
+    return jax.tree.map(jnp.asarray, starts).draw(jnp.zeros(num_chains, jnp.int32), bits)
+
+
+def _starts(chain: Chain, start: Any, num_chains: int) -> Any:
+    """Indices, or a table to draw them from."""
     if chain._labels.is_one(start):
-        starts = namespace(start).full(num_chains, chain.index(start), np.int32)
-    else:
-        starts = _dense_table(stochastic.distribution("start", start, chain._labels)[None])
-    return _simulate(_walk(chain), starts, words, num_steps, num_chains)
+        return namespace(start).full(num_chains, chain.index(start), np.int32)
+    return _dense_table(stochastic.distribution("start", start, chain._labels)[None])
 
 
 def paths_from(chain: Chain, starts: np.ndarray, key: jax.Array, num_steps: int) -> jax.Array:
@@ -183,15 +194,7 @@ def _dense_table(rows: Array) -> Table:
     if not is_traced(rows):
         return Table(None, _dense_slots(rows), rows.shape[1])
     shape = jax.ShapeDtypeStruct((rows.size, 3), jnp.uint32)
-    # In 32-bit words: a callback's thread would narrow float64, whatever the caller's context.
-    words = jax.lax.bitcast_convert_type(rows, jnp.uint32).reshape(len(rows), -1)
-    slots = jax.pure_callback(_slots_of_words(rows.dtype), shape, words, vmap_method="expand_dims")
-    return Table(None, slots, rows.shape[1])
-
-
-@cache
-def _slots_of_words(dtype: np.dtype) -> Callable[[Any], np.ndarray]:
-    return lambda words: _dense_slots(np.ascontiguousarray(words).view(dtype))
+    return Table(None, on_host(_dense_slots, shape, rows), rows.shape[1])
 
 
 def _dense_slots(rows: Any) -> np.ndarray:

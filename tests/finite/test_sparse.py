@@ -185,3 +185,20 @@ def test_small_reducible_graphs_agree_with_dense(seed, size, damping, dead_ends)
         close(getattr(chain, name)(), getattr(dense, name)())
     close(chain.hitting_time(0), dense.hitting_time(0))
     close(chain.hitting_probability(0), dense.hitting_probability(0))
+
+
+@pytest.mark.parametrize("stay", [0.001, 0.05])
+def test_the_gap_of_a_torus_comes_from_either_end_of_the_spectrum(stay):
+    side = 25
+    ring = sp.eye_array(side, k=1) + sp.eye_array(side, k=1 - side)
+    line = ring + ring.T
+    chain = MarkovChain.from_weights(sp.kronsum(sp.kronsum(line, line), line)).lazy(stay)
+    top, bottom = (2 + math.cos(2 * math.pi / side)) / 3, -math.cos(math.pi / side)
+    close(chain.spectral_gap(), 1 - max(abs(stay + (1 - stay) * end) for end in (top, bottom)), 1e-9)
+
+
+@pytest.mark.parametrize("trap", [np.eye(2), np.eye(2)[::-1], np.ones((2, 2))])
+def test_the_gap_of_pagerank_is_the_chance_of_a_teleport_if_the_links_do_not_mix(trap):
+    links = sp.block_diag([sp.triu(random_graph(SIZE, 6), 2), trap])
+    chain = MarkovChain.from_weights(links, dead_ends="teleport", damping=0.85)
+    close(chain.spectral_gap(), 1 - np.sort(abs(np.linalg.eigvals(chain.power(1))))[-2], 1e-9)

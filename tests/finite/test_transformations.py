@@ -1,5 +1,7 @@
 """jit, vmap and grad."""
 
+from fractions import Fraction
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,7 +10,16 @@ import pytest
 import jaxmc
 from jaxmc import MarkovChain
 from jaxmc.finite.backend import namespace
-from tests.finite.support import OZ, birth_death, close, quick_jit, random_matrix, ruin, scaled
+from tests.finite.support import (
+    OZ,
+    birth_death,
+    close,
+    exact_solve,
+    quick_jit,
+    random_matrix,
+    ruin,
+    scaled,
+)
 
 VALUES = np.array([0.3, -1.0, 2.0, 0.5, 1.2])
 # Quantities that need the same law share a chain, which then compiles it once.
@@ -204,3 +215,74 @@ def test_a_chain_is_a_pytree_and_new_entries_do_not_recompile(compilations):
     compilations.clear()
     close(lazy(MarkovChain(OZ, "abc")).hitting_time("b"), [8, 0, 8])
     assert not compilations
+
+
+@pytest.mark.parametrize("size", [3, 9, 30, 90])
+def test_a_batch_of_any_size_and_structure_agrees_with_the_host(size, float64):
+    batch = np.array([random_matrix(size, seed, 0.5, 40 * (seed % 2)) for seed in range(200)])
+    batch[100:] = scaled((batch[100:] + np.eye(size)[0]) * (np.arange(size) < size - 1))  # Transient states.
+    batch[100:195] = scaled(batch[100] * np.random.default_rng(0).random((95, size, size)))
+    laws = quick_jit(jax.vmap(jax.vmap(lambda p: MarkovChain(p).stationary())))(
+        batch.reshape(2, 100, size, size)
+    )
+    close(np.reshape(laws, (200, size)), [MarkovChain(matrix).stationary() for matrix in batch])
+
+
+@pytest.mark.parametrize("size", [20, 140])
+def test_stiff_passage_times_alone_and_in_a_batch(size, float64):
+    block = np.arange(size) % 3
+    matrix = scaled(random_matrix(size) * np.where(block == block[:, None], 1, 1e-20))
+    times = MarkovChain(matrix).hitting_time(0)
+    close(quick_jit(lambda p: MarkovChain(p).hitting_time(0))(matrix), times)
+    close(quick_jit(jax.vmap(lambda p: MarkovChain(p).hitting_time(0)))(matrix[None])[0], times)
+
+
+@pytest.mark.parametrize("batched", [False, True])
+def test_derivatives_of_stiff_chains_match_rational_arithmetic(batched, float64):
+    """Each state in a well sees times of 1e20, and the derivatives rest on their differences of about 1."""
+    block, rng = np.arange(7) % 3, np.random.default_rng(0)
+    rates = random_matrix(7) * np.where(block == block[:, None], 1, 1e-20) * (1 - np.eye(7))
+    direction, step = rng.integers(-3, 4, (7, 7)), Fraction(1, 10**30)
+
+    def exact(amount):
+        moved = [
+            [Fraction(r) * (1 + amount * int(d)) for r, d in zip(*pair, strict=True)]
+            for pair in zip(rates, direction, strict=True)
+        ]
+        mass = exact_solve(moved, range(1, 7), moved[0][1:], transpose=True)
+        law = mass[0] / (1 + sum(mass))
+        chance = exact_solve(moved, range(2, 7), [row[1] for row in moved[2:]])[0]
+        return np.array([law, law, exact_solve(moved, range(1, 7), [1] * 6)[0], chance])
+
+    def logs(amount):
+        moved = rates * jnp.exp(amount * direction)
+        chain = MarkovChain(moved + jnp.diag(1 - moved.sum(1)))
+        plain = jnp.log(
+            jnp.array([chain.stationary()[1], chain.hitting_time(0)[1], chain.committor(0, 1)[2]])
+        )
+        return jnp.append(chain.stationary(log=True)[1], plain)
+
+    slopes = jax.jacrev(logs)
+    found = quick_jit(jax.vmap(slopes))(np.zeros(1))[0] if batched else quick_jit(slopes)(0.0)
+    close(found, ((exact(step) / exact(0) - 1) / step).astype(float), 1e-9)
+
+
+def test_the_derivative_of_masses_beyond_the_range_of_floats(float64):
+    def last(up):
+        moves = up * jnp.eye(120, k=1) + 0.5 * jnp.eye(120, k=-1)
+        chain = MarkovChain(moves + jnp.diag(1 - moves.sum(1)))
+        return jnp.array([chain.stationary(log=True)[-1], chain.stationary()[0]])
+
+    # The masses are (1 - 2 up) (2 up)^k.
+    close(quick_jit(jax.jacrev(last))(1e-4), [119 / 1e-4 - 2 / (1 - 2e-4), -2], 1e-9)
+
+
+def test_second_derivatives_match_differences_of_the_first(float64):
+    def total(matrix):
+        chain = MarkovChain(matrix)
+        return chain.stationary()[0] * chain.hitting_time(1)[2]
+
+    matrix, slope = random_matrix(18), quick_jit(jax.grad(total))
+    towards = random_matrix(18, 1) - matrix
+    curvature = quick_jit(lambda p: jax.jvp(jax.grad(total), (p,), (towards,))[1])(matrix)
+    close(curvature, one_sided_difference(slope, matrix, towards), 1e-5, 1e-7)
