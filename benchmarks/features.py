@@ -1,8 +1,9 @@
 """Every public feature beside a peer, or a limit where it has none: python benchmarks/features.py [name ...]
 
-A name chooses the rows whose title, or whose group (finite, traced, direct, diagnostics, kernels, search,
-result, plot), contains it. All is in float64, and a finite chain is built from its bare matrix in each call,
-so jaxmc's checks of its input count. Rows share one process, so a first call compiles only what is new to it.
+A name chooses the rows whose title, or whose group (finite, kinetics, continuous, traced, direct,
+diagnostics, kernels, search, result, plot), contains it. All is in float64, and a finite chain is built from
+its bare matrix in each call, so jaxmc's checks of its input count. Rows share one process, so a first call
+compiles only what is new to it.
 Peak memory is the rise in resident memory over the first call, which needs Linux.
 """
 
@@ -23,15 +24,17 @@ import jax.numpy as jnp
 import matplotlib.pyplot as plt
 import networkx as nx
 import numpy as np
+import pandas as pd
 import quantecon as qe
 import scipy
-from deeptime.markov import msm
+from arviz_stats.base import array_stats
+from deeptime.markov import msm, pcca, reactive_flux
 from deeptime.markov.tools import analysis, estimation
 from numpyro.distributions import biject_to, constraints
 from timing import best_of, print_row, timed
 
 import jaxmc
-from jaxmc import MarkovChain, plot
+from jaxmc import ContinuousChain, MarkovChain, plot
 
 jax.config.update("jax_enable_x64", True)
 plt.switch_backend("Agg")
@@ -47,7 +50,8 @@ ELSEWHERE = {
     "diagnostics.py": "ess rhat",
     "gradients.py": "expectation log_normaliser expectation_after evidence_bound AnnealingPath Estimate",
     "no work of their own": "AccuracyWarning SamplingWarning StorageError Constraint Kernel Info State Trace "
-    "Result Result.converged Result.has_target Result.precision matrix states num_states",
+    "Result Result.converged Result.has_target Result.precision matrix states num_states lag "
+    "left_out",
 }
 """The public names that have no row here. `main` refuses to run if any other has none."""
 
@@ -126,13 +130,13 @@ def of(method, *args, **options):
     return lambda p: getattr(MarkovChain(p), method)(*args, **options)
 
 
-def law(p, xp=np):
+def law(p):
     """The stationary law by one LU solve."""
-    return xp.linalg.solve(np.eye(len(p)) - p.T + 1, np.ones(len(p)))
+    return np.linalg.solve(np.eye(len(p)) - p.T + 1, np.ones(len(p)))
 
 
-def absorbed(p, right, xp=np):
-    return xp.linalg.solve(np.eye(len(p) - 2) - p[2:, 2:], right)
+def absorbed(p, right):
+    return np.linalg.solve(np.eye(len(p) - 2) - p[2:, 2:], right)
 
 
 def fundamental(p):
@@ -253,20 +257,164 @@ rows(
 # fmt: on
 
 
+def wells(size):
+    """{:,} states, reversible, in four wells"""
+    well = np.arange(size) * 4 // size
+    return scaled((dense(size) + dense(size).T) * np.where(well[:, None] == well, 1, 0.01))
+
+
+def stray(size):
+    """{0[0]:,} steps on {0[1]} states, and a stray one"""
+    return np.append(path(size), size[1])
+
+
+def long_table(size):
+    """{:,} rows in long form"""
+    states = rng().choice(list("abcde"), size)
+    return pd.DataFrame({"id": np.arange(size) % (size // 10), "state": states})
+
+
+def shifted_crosstab(table):
+    return pd.crosstab(table.state, table.groupby("id").state.shift(-1), normalize="index")
+
+
+def grid(size):
+    """{:,} states"""
+    return size
+
+
+def lattice(size):
+    """a lazy walk on {0[0]} ^ {0[1]} states"""
+    line = scipy.sparse.diags_array([1.0, 1.0], offsets=[-1, 1], shape=(size[0], size[0]))
+    return MarkovChain.from_weights(functools.reduce(scipy.sparse.kronsum, [line] * size[1])).lazy().matrix
+
+
+def symmetric_gap(p, **options):
+    return 1 - scipy.sparse.linalg.eigsh(p.sqrt().multiply(p.sqrt().T), 2, **options)[0].min()
+
+
+def largest_set(x):
+    return estimation.transition_matrix(estimation.largest_connected_submatrix(counts(x)), reversible=True)
+
+
+# fmt: off
+rows(
+    "kinetics",
+    ("fit of groups", (long_table, 1000, 10**6), lambda table: MarkovChain.fit(table.groupby("id").state),
+     "pandas", shifted_crosstab),
+    ("fit, of the largest set", (stray, (1000, 5), (10**6, 200)),
+     partial(MarkovChain.fit, reversible=True, connected="largest"), "deeptime", largest_set),
+    ("posterior, if reversible", (path, (1000, 5), (10**6, 100)),
+     partial(MarkovChain.posterior, key=KEY, num_draws=100, reversible=True),
+     "deeptime", lambda x: estimation.sample_tmatrix(counts(x), 100, reversible=True)),
+    ("metastable_sets", (wells, 20, 1000), of("metastable_sets", 4), "deeptime", lambda p: pcca(p, 4)),
+    ("reactive_flux", BIG, of("reactive_flux", 0, 1), "deeptime", lambda p: reactive_flux(p, [0], [1])),
+    ("tauchen", (grid, 9, 2000), lambda n: jaxmc.tauchen(n, 0.9, 0.1),
+     "quantecon", lambda n: qe.tauchen(n, 0.9, 0.1)),
+    ("rouwenhorst", (grid, 9, 500), lambda n: jaxmc.rouwenhorst(n, 0.9, 0.1),
+     "quantecon", lambda n: qe.rouwenhorst(n, 0.9, 0.1)),
+    ("spectral_gap, if sparse", (lattice, (50, 3)), of("spectral_gap"), "SciPy's eigsh", symmetric_gap),
+    ("spectral_gap, if sparse", (lattice, (400, 2)), of("spectral_gap"),
+     "SciPy's eigsh, inverted", partial(symmetric_gap, sigma=1 + 1e-9)),
+)
+# fmt: on
+
+
+def generator(size):
+    """{:,} states"""
+    return dense(size) - np.eye(size)
+
+
+def network(size):
+    """{:,} states, sparse"""
+    return scipy.sparse.csr_array(adjacency(edges(10 * size)) - scipy.sparse.eye_array(size))
+
+
+def events(size):
+    """{:,} events on 100 states"""
+    paths = ContinuousChain(generator(100)).simulate(0, key=KEY, num_jumps=size)
+    return paths.states[0], paths.times[0]
+
+
+def visits(size):
+    """{0[0]:,} subjects seen 20 times, {0[1]} states"""
+    times = rng().exponential(0.5, 20).cumsum()
+    paths = ContinuousChain(generator(size[1])).simulate(0, key=KEY, duration=times[-1], num_chains=size[0])
+    return paths.at(times), times
+
+
+def in_time(method, *args, **options):
+    return lambda q: getattr(ContinuousChain(q), method)(*args, **options)
+
+
+def gillespie(q):
+    exits = -q.diagonal()
+    states = quantecon_paths((q / exits[:, None] + np.eye(len(q)), 4096, 1001))
+    return states, (rng().standard_exponential(states.shape) / exits[states]).cumsum(1)
+
+
+def jumps_over_waits(job):
+    return counts(job[0]) / np.bincount(job[0][:-1], np.diff(job[1]))[:, None]
+
+
+def by_expm(job):
+    """L-BFGS on the same likelihood, with one exponential and one Frechet derivative for each interval."""
+    (seen, times), size = job, job[0].max() + 1
+    tables = [np.bincount(a * size + b, minlength=size**2) for a, b in itertools.pairwise(seen.T)]
+
+    def loss(rates):
+        q, value, slope = rates.reshape(size, size) * (1 - np.eye(size)), 0, 0
+        q -= np.diag(q.sum(1))
+        for table, span in zip(np.reshape(tables, (-1, size, size)), np.diff(times), strict=True):
+            p = scipy.linalg.expm(q * span)
+            value -= (table * np.log(p)).sum()
+            slope -= span * scipy.linalg.expm_frechet(q.T * span, table / p, compute_expm=False)
+        return value, (slope - slope.diagonal()[:, None]).ravel()
+
+    options = {"jac": True, "method": "L-BFGS-B", "bounds": [(1e-9, None)] * size**2, "tol": 1e-14}
+    return scipy.optimize.minimize(loss, np.full(size**2, 1 / size), **options).x
+
+
+RATES = generator, 20, 2000
+# fmt: off
+rows(
+    "continuous",
+    ("ContinuousChain.stationary, ContinuousChain", RATES, in_time("stationary"), "quantecon", qe.gth_solve),
+    ("ContinuousChain.hitting_time", RATES, in_time("hitting_time", 0),
+     "limit: one LU solve", lambda q: np.linalg.solve(-q[1:, 1:], np.ones(len(q) - 1))),
+    ("ContinuousChain.at(1)", (generator, 20, 1000), in_time("at", 1), "SciPy", scipy.linalg.expm),
+    ("ContinuousChain.at(10,000)", (generator, 20, 1000), in_time("at", 1e4),
+     "SciPy", lambda q: scipy.linalg.expm(1e4 * q)),
+    ("ContinuousChain.distribution", (network, 100, 10**5), in_time("distribution", 0, 100),
+     "SciPy", lambda q: scipy.sparse.linalg.expm_multiply(100 * q.T, np.eye(1, q.shape[0])[0])),
+    ("ContinuousChain.simulate, 4,096 x 1,000 jumps", (generator, 100),
+     in_time("simulate", 0, key=KEY, num_jumps=1000, num_chains=4096), "quantecon", gillespie),
+    ("ContinuousChain.fit", (events, 1000, 10**6), lambda job: ContinuousChain.fit(*job),
+     "deeptime's counts", jumps_over_waits),
+    ("ContinuousChain.fit_panel", (visits, (100, 3), (10_000, 20)),
+     lambda job: ContinuousChain.fit_panel(*job), "SciPy", by_expm),
+)
+# fmt: on
+
+
 def slope(function):
     return jax.jit(jax.grad(lambda p: function(p).ravel()[-1]))
 
 
-GRAD = dense, 5, 100
+def entry(function):
+    return jax.jit(lambda p: function(p).ravel()[-1])
+
+
+GRAD, BATCHES = (dense, 5, 100, 500), (batch, (12_000, 9), (4000, 20), (1000, 50), (250, 100), (60, 200))
 # fmt: off
 rows(
     "traced",
-    ("vmap of stationary", (batch, (10_000, 10), (1000, 50)), jax.jit(jax.vmap(of("stationary"))),
+    ("vmap of stationary", BATCHES, jax.jit(jax.vmap(of("stationary"))),
      "quantecon", lambda many: np.array([qe.gth_solve(p) for p in many])),
-    ("grad of stationary", GRAD, slope(of("stationary")), "JAX's solve", slope(partial(law, xp=jnp))),
+    ("grad of stationary", GRAD, slope(of("stationary")), "limit: its value", entry(of("stationary"))),
     ("grad of hitting_time", GRAD, slope(of("hitting_time", [0, 1])),
-     "JAX's solve", slope(lambda p: absorbed(p, np.ones(len(p) - 2), jnp))),
-    ("grad of spectral_gap", GRAD, slope(of("spectral_gap")),
+     "limit: its value", entry(of("hitting_time", [0, 1]))),
+    ("grad of spectral_gap", (dense, 5, 100), slope(of("spectral_gap")),
      "JAX's eigvals", slope(lambda p: jnp.sort(abs(jnp.linalg.eigvals(p)))[-2])),
     ("jit of cheeger_bounds", (dense, 20), jax.jit(of("cheeger_bounds")),
      "limit: eigh", jax.jit(jnp.linalg.eigh)),
@@ -308,7 +456,7 @@ def rejection(count):
 
 
 def arviz(function, **options):
-    return lambda x: function(az.convert_to_dataset(x), **options)
+    return lambda x: function(az.from_dict({"posterior": {"x": x}}), **options)
 
 
 CAUCHY, COUNTS = (jax.random.cauchy, jax.scipy.stats.cauchy.logpdf), (number, 1000, 10**6)
@@ -321,13 +469,14 @@ rows(
     ("rejection_sample", COUNTS,
      lambda n: jaxmc.rejection_sample(normal, *CAUCHY, 1.34, key=KEY, num_draws=n), "NumPy", rejection),
     ("importance_sample", COUNTS, lambda n: jaxmc.importance_sample(normal, *CAUCHY, key=KEY, num_draws=n),
-     "ArviZ", lambda n: az.psislw(log_ratios(n)[1])),
-    ("pareto_smooth", VALUES, jaxmc.pareto_smooth, "ArviZ", az.psislw),
+     "ArviZ", lambda n: array_stats.psislw(-log_ratios(n)[1])),
+    ("pareto_smooth", VALUES, jaxmc.pareto_smooth, "ArviZ", array_stats.psislw),
     ("resample", VALUES, lambda x: jaxmc.resample(x, key=KEY, log_weights=x),
      "NumPy", lambda x: rng().choice(x, len(x), p=scaled(np.exp(x)))),
     ("resample, unweighted", VALUES, partial(jaxmc.resample, key=KEY),
      "NumPy", lambda x: rng().choice(x, len(x))),
-    ("thin", DRAWS, jaxmc.thin, "ArviZ", lambda x: [arviz(az.ess, method=m)(x) for m in ("bulk", "tail")]),
+    ("thin", DRAWS, jaxmc.thin, "ArviZ",
+     lambda x: (arviz(az.ess)(x), arviz(az.ess, method="tail", prob=(0.05, 0.95))(x))),
     ("predict", DRAWS, partial(jaxmc.predict, noisy, key=KEY), "NumPy", lambda x: rng().normal(x)),
 )
 rows(
@@ -335,9 +484,9 @@ rows(
     ("mcse", DRAWS, jaxmc.mcse, "ArviZ", arviz(az.mcse)),
     ("nested_rhat", DRAWS, lambda x: jaxmc.nested_rhat(x, np.arange(len(x)) // 2),
      "BlackJAX's plain R-hat", jax.jit(blackjax.diagnostics.potential_scale_reduction)),
-    ("autocorrelation", DRAWS, jaxmc.autocorrelation, "ArviZ", partial(az.autocorr, axis=1)),
+    ("autocorrelation", DRAWS, jaxmc.autocorrelation, "ArviZ", partial(array_stats.autocorr, axis=1)),
     ("ebfmi", (draws, (4, 500, 1), (64, 20_000, 1)), lambda x: jaxmc.ebfmi(x[..., 0]),
-     "ArviZ", lambda x: az.bfmi(x[..., 0])),
+     "ArviZ", lambda x: array_stats.bfmi(x[..., 0])),
 )
 # fmt: on
 
@@ -565,14 +714,15 @@ FITS = result, (200, 2), (1000, 100)
 # fmt: off
 rows(
     "result",
-    ("Result.summary", FITS, lambda r: str(r.summary(show=False)), "ArviZ", lambda r: az.summary(r.draws)),
+    ("Result.summary", FITS, lambda r: str(r.summary(show=False)),
+     "ArviZ", lambda r: arviz(az.summary)(r.draws)),
     ("Result.extend", FITS, lambda r: r.extend(500, progress=False), "limit: run, with no checks",
      lambda r: ran(r.kernel, 500)(r.state)),
     ("Result.sensitivity", FITS, jaxmc.Result.sensitivity,
      "limit: one covariance", lambda r: covariance(r.draws)),
     ("Result.save, load", FITS, stored, "NumPy", stored_by_numpy),
     ("Result.to_arviz", FITS, jaxmc.Result.to_arviz,
-     "ArviZ", lambda r: az.from_dict({"x": r.draws}, sample_stats=r.info._asdict())),
+     "ArviZ", lambda r: az.from_dict({"posterior": {"x": r.draws}, "sample_stats": r.info._asdict()})),
 )
 # fmt: on
 
@@ -617,12 +767,12 @@ PAIRS = draws, (4, 200, 2), (16, 5000, 2)
 # fmt: off
 rows(
     "plot",
-    picture("plot.trace", PAIRS, plot.trace, "ArviZ", az.plot_trace),
-    picture("plot.rank", PAIRS, plot.rank, "ArviZ", az.plot_rank),
+    picture("plot.trace", PAIRS, plot.trace, "ArviZ", arviz(az.plot_trace)),
+    picture("plot.rank", PAIRS, plot.rank, "ArviZ", arviz(az.plot_rank)),
     picture("plot.autocorrelation", PAIRS, plot.autocorrelation,
-            "ArviZ", partial(az.plot_autocorr, combined=True)),
+            "ArviZ", arviz(az.plot_autocorr)),
     picture("plot.histogram, plot.prior_posterior", PAIRS, plot.histogram, "matplotlib", histograms),
-    picture("plot.pairs", PAIRS, plot.pairs, "ArviZ", partial(az.plot_pair, marginals=True)),
+    picture("plot.pairs", PAIRS, plot.pairs, "ArviZ", arviz(az.plot_pair)),
     picture("plot.walk", PAIRS, plot.walk, "matplotlib",
             lambda x: plt.hist2d(*x.reshape(-1, 2).T, 50), lambda x: plt.plot(*x[:3, :60].T)),
     picture("plot.graph", (ring, 5, 50), of_chain(plot.graph), "networkx", lambda p: nx.draw(nx.DiGraph(p))),

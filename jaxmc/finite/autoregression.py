@@ -28,7 +28,7 @@ class Discretisation(NamedTuple):
 
 
 def tauchen(num_states: int, rho: Any, sigma: Any, mu: Any = 0.0, num_std: Any = 3.0) -> Discretisation:
-    """An even grid and a chain on it for y' = mu + rho y + sigma e, where each step goes to the nearest point.
+    """An even grid and a chain on it for y' = mu + rho y + sigma e. Each step goes to the nearest point.
 
     The grid spans `num_std` stationary standard deviations on each side of the mean, mu / (1 - rho). Chances
     keep their relative accuracy in both tails. It works under jit, vmap and grad. See Tauchen (1986), "Finite
@@ -89,7 +89,7 @@ def _nearest(rho: Array, num_std: Array, size: int) -> Array:
     reach = num_std / ((1 - rho) * (1 + rho) * 2) ** 0.5
     edges = reach * (points[:-1] + points[1:]) / 2 - reach * rho * points[: (size + 1) // 2, None]
     above = edges > 0
-    # Twice the nearer tail at each edge, with a sign. A difference of two is then never between numbers near 1.
+    # Twice the nearer tail at each edge, with a sign. No difference is then between numbers near 1.
     sign = xp.where(above, 1.0, -1.0)
     tails = sign * (scipy.special if xp is np else jax.scipy.special).erfc(sign * edges)
     middle = xp.diff(xp.pad(above, ((0, 0), (1, 1)), constant_values=((False, False), (False, True))))
@@ -98,7 +98,7 @@ def _nearest(rho: Array, num_std: Array, size: int) -> Array:
 
 @numerical("size")
 def _switches(rho: Array, size: int) -> Array:
-    """The state counts which of size - 1 switches are on, and each keeps its side with chance (1 + rho) / 2."""
+    """The state counts which of size - 1 switches are on. Each stays as it is with chance (1 + rho) / 2."""
     keep, flip, half = (1 + rho) / 2, (1 - rho) / 2, (size + 1) // 2
     if namespace(rho) is np:
         flips = [np.ones(1)]

@@ -89,7 +89,7 @@ def while_any(test: Callable[[Any], Array], body: Callable[[Any], Any], carry: P
 
 
 def when(flag: Array, general: Callable[[], Any], special: Callable[[], Any]) -> PyTree:
-    """`general()` if any `flag`, else `special()`. Under vmap, one flag takes the whole batch to `general`."""
+    """`general()` if any `flag` is set, else `special()`. Under vmap, the whole batch goes one way."""
     if is_traced(flag):
         return jax.lax.cond(_anywhere(flag), general, special)
     return general() if np.any(flag) else special()

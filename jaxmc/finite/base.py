@@ -158,7 +158,7 @@ class Chain(Kernel):
 
     @remembered
     def _given(self) -> tuple[Array, Array]:
-        """A traced matrix before its rows were scaled, and their sums, which are NaN if it is not stochastic."""
+        """A traced matrix before its rows were scaled, and their sums: NaN if it is not stochastic."""
         return self._rows, jnp.ones_like(self._rows[0]) + 0 * constant(self._rows[0, 0])
 
     @remembered

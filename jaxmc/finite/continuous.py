@@ -39,9 +39,9 @@ def _shared(method: Callable[..., Any], timed: bool = False) -> Callable[..., An
 class ContinuousChain(Module):
     """A Markov chain on finitely many states in continuous time. It is a frozen pytree.
 
-    Precision, labels, and jit, vmap and grad are as for `MarkovChain`. Answers depend only on the rates off the
-    diagonal, and keep their relative accuracy however stiff those are. The methods are uniformisation (Jensen,
-    1953) and elimination with no subtraction (Grassmann, Taksar and Heyman, 1985).
+    Precision, labels, and jit, vmap and grad are as for `MarkovChain`. Answers depend only on the rates off
+    the diagonal, and keep their relative accuracy however stiff those are. The methods are uniformisation
+    (Jensen, 1953) and elimination with no subtraction (Grassmann, Taksar and Heyman, 1985).
 
     Args:
         generator: Row i holds the rates of the jumps from state i, and minus their sum on the diagonal: an
@@ -62,7 +62,7 @@ class ContinuousChain(Module):
         self._adopt(*rates.off_diagonal("generator", generator, states, is_generator=True))
 
     @classmethod
-    def from_rates(cls, matrix: Any, states: Iterable[Hashable] | None = None) -> Self:
+    def from_rates(cls, matrix: Any, states: Any = None) -> Self:
         """The chain with these rates between different states. The diagonal is ignored.
 
         Besides the forms of a generator, it may be a mapping such as `{"up": {"down": 1}}`.
@@ -100,7 +100,7 @@ class ContinuousChain(Module):
             [[-0.25, 0.25], [2.0, -2.0]]
         """
         seen = read(sequences, states, times, **layout)
-        return cls.from_rates(dense_if_small(rate_fitting.from_events(seen, unit), sparse), seen.labels)  # type: ignore[arg-type]
+        return cls.from_rates(dense_if_small(rate_fitting.from_events(seen, unit), sparse), seen.labels)
 
     @classmethod
     def fit_panel(
@@ -128,7 +128,7 @@ class ContinuousChain(Module):
         seen = read(sequences, states, times, **layout)
         check_dense("fit_panel", len(seen.labels), 100)
         pattern = None if allowed is None else _pattern(allowed, seen.labels)
-        return cls.from_rates(rate_fitting.from_panel(seen, unit, pattern), seen.labels)  # type: ignore[arg-type]
+        return cls.from_rates(rate_fitting.from_panel(seen, unit, pattern), seen.labels)
 
     def replace(self, **changes: Any) -> Self:
         """A copy with a new `generator` or new `states`."""
@@ -186,7 +186,7 @@ class ContinuousChain(Module):
     def reverse(self) -> Self:
         """The stationary chain run backwards. No state may be transient."""
         discrete, clock = self._uniformised()
-        return self.from_rates(discrete.reverse().matrix * clock, self._labels)  # type: ignore[arg-type]
+        return self.from_rates(discrete.reverse().matrix * clock, self._labels)
 
     def simulate(
         self,
@@ -274,7 +274,7 @@ class ContinuousChain(Module):
         )
 
     def _uniformised(self) -> tuple[MarkovChain, Array]:
-        """The chain that steps at the ticks of one Poisson clock, and the clock's rate. It keeps what it solves."""
+        """The chain that steps at the ticks of one Poisson clock, and its rate. It keeps what it solves."""
         kept = vars(self).get("_kept")
         if kept is None:
             fastest = constant(self.exit_rates).max(-1)

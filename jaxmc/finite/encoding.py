@@ -77,8 +77,8 @@ def _one_spelling(names: list[Any], labels: Labels | None) -> list[Any]:
     texts, others = {name for name in names if isinstance(name, str)}, set(names)
     if padded := sorted(name for name in texts if name != name.strip() and name.strip() in texts):
         raise ValueError(
-            f"The labels {padded[0]!r} and {padded[0].strip()!r} differ only in spaces. Strip them, or if they "
-            "are two states, list both in states=."
+            f"The labels {padded[0]!r} and {padded[0].strip()!r} differ only in spaces. Strip them, or "
+            "if they are two states, list both in states=."
         )
     numbers = {name: value for name in texts if not isinstance(value := as_parsed(name), str)}
     return [numbers.get(name, name) for name in names] if others & set(numbers.values()) else names

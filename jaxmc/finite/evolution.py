@@ -77,7 +77,7 @@ def log_likelihood(chain: Chain, paths: Any, *, start: Any = None, **layout: Unp
     if is_traced(paths):
         if layout:
             raise TypeError(f"Traced paths are read as they are, and take no {', '.join(layout)}.")
-        block = jnp.atleast_2d(chain.index(paths))
+        block: Array = jnp.atleast_2d(chain.index(paths))
         first, origin, destination = (
             block[:, part].ravel() for part in (slice(1), slice(-1), slice(1, None))
         )

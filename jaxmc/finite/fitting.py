@@ -86,11 +86,11 @@ def posterior(
 ) -> AnyChain:
     """A batch of chains from the posterior, to be mapped over with `jax.vmap`.
 
-    The arguments are those of `fit`. Rows are independent and Dirichlet. If `reversible`, the posterior is that
-    of Trendelkamp-Schroer, Wu, Paul and Noé (2015), "Estimation and uncertainty of reversible Markov models".
-    With a `prior` of 0, a transition that was never seen is impossible in every draw, unless the chain is
-    reversible and it was seen backwards. Counts are divided by `lag`, since overlapping windows repeat the
-    same evidence.
+    The arguments are those of `fit`. Rows are independent and Dirichlet. If `reversible`, the posterior is
+    that of Trendelkamp-Schroer, Wu, Paul and Noé (2015), "Estimation and uncertainty of reversible Markov
+    models". With a `prior` of 0, a transition that was never seen is impossible in every draw, unless the
+    chain is reversible and it was seen backwards. Counts are divided by `lag`, since overlapping windows
+    repeat the same evidence.
 
     Example:
         >>> chains = jaxmc.MarkovChain.posterior("abcbaabcca", key=jax.random.key(0), reversible=True)

@@ -44,7 +44,7 @@ def solve(
     order: Any = None,
     left: bool = False,
 ) -> jax.Array:
-    """M⁻¹ right, or right M⁻¹ if `left`, for the chain that ends at `stop`. It has derivatives of any order."""
+    """M⁻¹ right, or right M⁻¹ if `left`, for the chain that ends at `stop`. It has all derivatives."""
 
     def apply(values: jax.Array) -> jax.Array:
         free, moves = jnp.where(stop, 0, values), jnp.where(jnp.eye(len(matrix), dtype=bool), 0, matrix)

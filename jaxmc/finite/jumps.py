@@ -39,7 +39,7 @@ class Paths(NamedTuple):
                 raise ValueError(
                     f"The paths cover the times from 0 to {self.times[:, -1].min():g}, and no others."
                 )
-            places = np.array([np.searchsorted(row, times, "right") for row in self.times])
+            places: Array = np.array([np.searchsorted(row, times, "right") for row in self.times])
         else:
             places = jax.vmap(lambda row: jnp.searchsorted(row, times, "right"))(self.times)
         return xp.where(inside, xp.take_along_axis(self.states, places - 1, 1), -1)
@@ -95,7 +95,7 @@ def _block(chain: Chain, waits: Array, starts: Array, key: jax.Array, length: in
     later = walk.paths_from(chain, starts, states_key, length)
     xp = namespace(later, waits)
     if xp is np:
-        draws = arguments.generator(times_key).standard_exponential(later.shape)
+        draws: Array = arguments.generator(times_key).standard_exponential(later.shape)
     else:
         draws = jax.random.exponential(times_key, later.shape, jnp.result_type(waits, 0.0))
     states = xp.column_stack([starts, later])

@@ -30,8 +30,8 @@ class MetastableSets(NamedTuple):
         memberships: How much each state (row) belongs to each set (column). Rows sum to 1.
         sets: For each set, the labels of the states that belong to it most.
         weights: The stationary mass of each set.
-        coarse_matrix: The steps among the sets, with the chain's slowest eigenvalues. Where sets overlap much,
-            an entry may be negative.
+        coarse_matrix: The steps among the sets, with the chain's slowest eigenvalues. Where sets overlap
+            much, an entry may be negative.
         crispness: 1 if every membership is 0 or 1, and less the more the sets overlap.
     """
 
@@ -45,8 +45,8 @@ class MetastableSets(NamedTuple):
 def metastable_sets(chain: Chain, k: int) -> MetastableSets:
     """The `k` crispest fuzzy sets that the slowest `k` eigenvectors span, in an irreducible chain.
 
-    A good `k` has a large drop after the first k - 1 `implied_timescales`. The chain need not be reversible. It
-    runs on the host only. See Röblitz and Weber (2013), "Fuzzy spectral clustering by PCCA+".
+    A good `k` has a large drop after the first k - 1 `implied_timescales`. The chain need not be
+    reversible. It runs on the host only. See Röblitz and Weber (2013), "Fuzzy spectral clustering by PCCA+".
 
     Example:
         >>> weights = [[9, 9, 0, 0], [9, 9, 1, 0], [0, 1, 9, 9], [0, 0, 9, 9]]
@@ -98,8 +98,8 @@ def _slow_vectors(chain: Chain, k: int) -> tuple[np.ndarray, np.ndarray]:
     gaps, vectors = found
     if count > k and gaps[k] - gaps[k - 1] <= TIE * gaps[k]:
         raise ValueError(
-            f"The eigenvalues at index {k - 1} and {k} are equal or conjugate, so no {k} sets are the slowest. "
-            "Choose another k."
+            f"The eigenvalues at index {k - 1} and {k} are equal or conjugate, so no {k} sets are the "
+            "slowest. Choose another k."
         )
     return law, np.column_stack([np.ones(size), vectors[:, 1:k]])
 

@@ -110,13 +110,13 @@ def check_columns_agree(table: Any, codes: np.ndarray) -> None:
     numbering = (distinct == len(table)) & (distinct > shared) & (len(table) > 2)
     if (odd := apart | numbering | (own > 2 * shared) & (shared > 0)).any():
         raise ValueError(
-            f"The column {table.columns[odd.argmax()]!r} holds other labels than the rest. For a row for each "
-            f"subject, drop it, make it the index, or list the states in states=. {LONG_FORM}"
+            f"The column {table.columns[odd.argmax()]!r} holds other labels than the rest. For a row for "
+            f"each subject, drop it, make it the index, or list the states in states=. {LONG_FORM}"
         )
 
 
 def roles(names: Any) -> list[Any]:
-    """Those of some columns' names that stand for a subject or a time. "wave1" or "t_2" is a wave of states."""
+    """The names of columns that stand for a subject or a time. "wave1" or "t_2" is a wave of states."""
     names = [name for name in names if isinstance(name, str)]
     waves = [name for name in names if re.search(r"\d", name) and not name.startswith("Unnamed")]
     found = [name for name in names if words(name) & (SUBJECTS | TIMES) and name not in waves]

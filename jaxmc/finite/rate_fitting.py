@@ -49,7 +49,7 @@ def intervals(seen: Observations, unit: str | None) -> Intervals:
     if (backwards := after < before).any():
         raise ValueError(f"Times must not fall, but {after[backwards][0]} follows {before[backwards][0]}.")
     if dated:
-        span = (after - before) / np.timedelta64(1, unit).astype("timedelta64[us]")  # type: ignore[call-overload]
+        span = (after - before) / np.array(1, f"timedelta64[{unit}]").astype("timedelta64[us]")
     else:
         span = after - before if before.dtype.itemsize == 8 else after.astype(float) - before
     if not np.isfinite(span).all():

@@ -13,11 +13,11 @@ from jaxmc.finite.labels import Labels
 from jaxmc.finite.sparse import Sparse, origins, with_data
 
 SUM_ERROR = stochastic.MOST_TYPED_ERROR
-"""How far a diagonal entry may be from minus the rest of its row, as a share of that. It covers rounded rates."""
+"""How far a diagonal entry may be from minus the rest of its row, relatively. It covers rounded rates."""
 
 
 def off_diagonal(name: str, matrix: Any, states: Any, is_generator: bool) -> tuple[Any, Labels, float]:
-    """The rates between different states, dense or `Sparse`, with their labels and the rounding of their type.
+    """The rates between different states, dense or `Sparse`, their labels, and the rounding of their type.
 
     The diagonal of a generator is checked, and any other is ignored. Under a trace, bad rates are all NaN.
     """
@@ -49,7 +49,7 @@ def exit_rates(rates: Any) -> Array:
 
 
 def uniformised(rates: Any, exits: Array, clock: Array) -> Any:
-    """The rows of the chain that takes a step at each tick of a `clock`, a rate for each state or one for all."""
+    """The rows of the chain that steps at each tick of a `clock`: a rate for each state or one for all."""
     staying = 1 - divide(exits, clock)
     if isinstance(rates, Sparse):
         moves = with_data(

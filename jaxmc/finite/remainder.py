@@ -119,7 +119,7 @@ class _Inner:
         """The states that are visited more than their neighbours and left late, most visited first."""
         visits = abs(self._approximate(np.ones(len(self.times)), True, 1e-3))
         origin, destination = origins(self.jumps), self.jumps.indices
-        peak = self.times >= min(self.limit, self.times.max())
+        peak = self.times >= np.minimum(self.limit, self.times.max())
         peak[np.where(visits[origin] < visits[destination], origin, destination)] = False
         peak[self.times.argmax()] |= not peak.any()
         return np.flatnonzero(peak)[np.argsort(-visits[peak])]

@@ -2,9 +2,9 @@
 
 Both rest on one number for each state, its level u. Given counts c, the rows of the best chain are in
 proportion to (c_ij + c_ji) sigmoid(u_i - u_j), where u maximises a concave function: the Bradley-Terry
-likelihood of c_ij wins for i over j. Under the prior 1 / x_ij on the symmetric flows (Trendelkamp-Schroer, Wu,
-Paul and Noé, 2015), that function is also the log posterior density of u. Given u, each c_ij + c_ji is then
-replaced by an independent gamma variate of that shape.
+likelihood of c_ij wins for i over j. Under the prior 1 / x_ij on the symmetric flows (Trendelkamp-Schroer,
+Wu, Paul and Noé, 2015), that function is also the log posterior density of u. Given u, each c_ij + c_ji is
+then replaced by an independent gamma variate of that shape.
 """
 
 import math
@@ -38,13 +38,10 @@ def fill_draws(draws: np.ndarray, counts: Any, labels: Labels, rng: np.random.Ge
     """Put a posterior draw in each of `draws`. Rows with no counts are left as they are."""
     both = counts + counts.T
     origin, destination = origins(both), both.indices
-    upper = origin <= destination
-    # The diagonal has c_ii and not twice that. Its sigmoid is 1/2, which is made good by the log 2 below.
-    pair, loop = (
-        np.minimum(origin, destination) * np.int64(len(labels)) + np.maximum(origin, destination),
-        origin == destination,
-    )
-    shapes, pair = (both.data / (1 + loop))[upper], np.unique(pair, return_inverse=True)[1]
+    loop, (low, high) = origin == destination, np.sort([origin, destination], 0).astype(np.int64)
+    pair = np.unique(low * len(labels) + high, return_inverse=True)[1]  # Both directions share a variate.
+    # On the diagonal the shape is c_ii and not twice that, and the log 2 below undoes its sigmoid of 1/2.
+    shapes = (both.data / (1 + loop))[origin <= destination]
     firsts = both.indptr[:-1][np.diff(both.indptr) > 0]
     degree = np.diff(firsts, append=both.nnz)
     for draw, level in zip(draws, _drawn_levels(counts, labels, len(draws), rng), strict=True):
@@ -88,7 +85,7 @@ def _drawn_levels(counts: Any, labels: Labels, num_draws: int, rng: np.random.Ge
             moving.T @ (wins - games * scipy.special.expit(centre + moving @ (whiten @ point)))
         )
 
-    def energy(point: np.ndarray, momentum: np.ndarray) -> np.ndarray:
+    def energy(point: np.ndarray, momentum: Any) -> np.ndarray:
         apart = centre + moving @ (whiten @ point)
         softplus = np.maximum(apart, 0) + np.log1p(np.exp(-abs(apart)))
         return (games * softplus - wins * apart).sum(0) + (momentum**2).sum(0) / 2

@@ -1,6 +1,6 @@
 """Observed sequences of labels, in whatever form they come, and the transitions in them."""
 
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any, NamedTuple, TypedDict, Unpack
 
 import numpy as np
@@ -35,7 +35,7 @@ class Layout(TypedDict, total=False):
 
 
 class Observations(NamedTuple):
-    """Sequences laid end to end: each element's state index or GAP, each sequence's length, and the labels."""
+    """Sequences laid end to end: state indices or GAP, each sequence's length, the labels and any times."""
 
     codes: np.ndarray
     lengths: np.ndarray
@@ -96,7 +96,7 @@ class Observations(NamedTuple):
 
 
 def observe(data: Any, states: Any, **layout: Unpack[Layout]) -> Observations:
-    """Read sequences whose elements are one step apart. Where times are given and skip a step, it is a gap."""
+    """Read sequences whose elements are one step apart. A step that their times skip is a gap."""
     seen = read(data, states, **layout)
     return seen if seen.times is None else _on_grid(seen)
 
@@ -129,8 +129,8 @@ def read(data: Any, states: Any, times: Any = None, **layout: Unpack[Layout]) ->
 
 
 def _joined(data: Any, labels: Labels | None) -> Panel:
-    """A string is a sequence of characters, but inside a list it is one label. So is a tuple among `labels`."""
-    if hasattr(type(data), "columns") or isinstance(data, set | frozenset) or not isinstance(data, Iterable):
+    """A string is a sequence of characters, but in a list it is one label. So is a tuple among `labels`."""
+    if hasattr(type(data), "columns") or isinstance(data, set | frozenset) or not hasattr(data, "__iter__"):
         raise TypeError(
             f"Pass a sequence of states, a list or dictionary of sequences, or a pandas table, and not a "
             f"{type(data).__name__}."
@@ -189,8 +189,8 @@ def _matching(times: Any, data: Any, lengths: np.ndarray) -> np.ndarray:
     rows = [panels.as_times(times)] * len(lengths) if shared else list(map(panels.as_times, times))
     if (found := list(map(len, rows))) != lengths.tolist():
         raise ValueError(
-            f"There must be a time for each observation, but the sequences have lengths {lengths[:8].tolist()} "
-            f"and the times {found[:8]}."
+            f"There must be a time for each observation, but the sequences have lengths "
+            f"{lengths[:8].tolist()} and the times {found[:8]}."
         )
     return np.concatenate([row for row in rows if len(row)])
 

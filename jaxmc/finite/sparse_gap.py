@@ -19,7 +19,7 @@ TRIAL_STEPS, CHECK_EVERY = 100, 10
 
 
 def of_teleports(rows: Sparse) -> float | None:
-    """The least chance of a teleport, if the links have two closed classes with that chance, or a periodic one.
+    """The least chance of a teleport, if two closed classes of the links have it, or a periodic one does.
 
     No chain forgets more slowly than it teleports, and nothing else makes this one forget its class or its
     phase (Haveliwala and Kamvar, 2003). Most graphs of links are so.

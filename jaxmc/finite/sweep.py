@@ -82,7 +82,7 @@ def swept(matrices: Array, totals: Array) -> tuple[Array, Array]:
 
 
 def _visits(block: Array, least: Array) -> tuple[Array, Array]:
-    """The visits among some states before leaving them, and the least pivot. The last column holds the exits."""
+    """The visits among some states before leaving them, and the least pivot. Exits are the last column."""
     xp = namespace(block)
     columns, rows = xp.arange(len(block) + 1)[:, None], xp.arange(len(block))[:, None, None]
 
@@ -104,7 +104,7 @@ def _product(left: Array, right: Array, start: Array = 0) -> Array:
 def _product_by_chain(left: Array, right: Array, start: Array = None) -> Array:
     left, right = left.transpose(2, 0, 1), right.transpose(2, 0, 1)
     terms = (left[:, :, k, None] * right[:, None, k] for k in range(right.shape[1]))
-    return sum(terms, 0 if start is None else start.transpose(2, 0, 1)).transpose(1, 2, 0)
+    return _total(terms if start is None else (start.transpose(2, 0, 1), *terms)).transpose(1, 2, 0)
 
 
 def _total(terms: Array) -> Array:

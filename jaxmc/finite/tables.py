@@ -178,7 +178,7 @@ def _holds_labels(table: Any) -> bool:
 
 
 def _spelled_as(labels: Sequence[Any], known: Sequence[Any]) -> list[Any]:
-    """`labels`, where "1" becomes 1 and " a" becomes "a" if `known` has that. A header is always read as text."""
+    """`labels`, where "1" becomes 1 and " a" becomes "a" if `known` has that. A header is read as text."""
     exact, taken = set(known), set(labels)
     free = [label for label in known if label not in taken]
     spellings = {str(label): label for label in free} | {as_parsed(label): label for label in free}

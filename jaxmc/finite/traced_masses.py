@@ -37,7 +37,8 @@ def dense(matrix: jax.Array, given: Any, exact_logs: bool) -> Masses:
     to store a scaled copy would take as long as the sweep.
     """
     values, group = _compiled(exact_logs, matrix, *jax.lax.stop_gradient(given))
-    return Masses(*((jnp.exp(values), values) if exact_logs else (values, log(values))), ~group.any())
+    mass, logs = (jnp.exp(values), values) if exact_logs else (values, log(values))
+    return Masses(mass, logs, ~group.any())
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))

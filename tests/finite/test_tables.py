@@ -1,4 +1,4 @@
-"""Sequences and tables as people hold them give the same chain as clean ones, or an error that says why not."""
+"""Sequences and tables as people hold them give the same chain as clean ones, or a clear error."""
 
 import io
 
@@ -226,10 +226,9 @@ def test_a_fit_reports_times_in_observations():
     chain = MarkovChain.fit(path, lag=20)
     steps = MarkovChain(chain.matrix)
     assert chain.lag == chain.reverse().lazy().lag == 20 and "lag 20" in repr(chain)
-    for (
-        name
-    ) in "implied_timescales relaxation_time mixing_time mixing_time_bounds return_time kemeny".split():  # noqa: SIM905
+    for name in "implied_timescales", "mixing_time", "mixing_time_bounds", "return_time", "kemeny":
         close(getattr(chain, name)(), 20 * np.array(getattr(steps, name)()))
+    close(chain.relaxation_time(), 20 / chain.spectral_gap())
     close(chain.mean_first_passage()[:, 1], chain.hitting_time(1))
     close(chain.hitting_time(1), 20 * steps.hitting_time(1))
     close(chain.implied_timescales(lag=20), chain.implied_timescales())
