@@ -264,8 +264,8 @@ def wells(size):
 
 
 def stray(size):
-    """{0[0]:,} steps on {0[1]} states, and a stray one"""
-    return np.append(path(size), size[1])
+    """{0[0]:,} steps on {0[1]} states in four wells, and a stray one"""
+    return np.append(MarkovChain(wells(size[1])).simulate(0, key=KEY, num_steps=size[0]), size[1])
 
 
 def long_table(size):
@@ -302,7 +302,7 @@ rows(
     "kinetics",
     ("fit of groups", (long_table, 1000, 10**6), lambda table: MarkovChain.fit(table.groupby("id").state),
      "pandas", shifted_crosstab),
-    ("fit, of the largest set", (stray, (1000, 5), (10**6, 200)),
+    ("fit, of the largest set", (stray, (1000, 8), (10**6, 200)),
      partial(MarkovChain.fit, reversible=True, connected="largest"), "deeptime", largest_set),
     ("posterior, if reversible", (path, (1000, 5), (10**6, 100)),
      partial(MarkovChain.posterior, key=KEY, num_draws=100, reversible=True),
@@ -390,7 +390,7 @@ rows(
     ("ContinuousChain.simulate, 4,096 x 1,000 jumps", (generator, 100),
      in_time("simulate", 0, key=KEY, num_jumps=1000, num_chains=4096), "quantecon", gillespie),
     ("ContinuousChain.fit", (events, 1000, 10**6), lambda job: ContinuousChain.fit(*job),
-     "deeptime's counts", jumps_over_waits),
+     "limit: the bare counts and waits", jumps_over_waits),
     ("ContinuousChain.fit_panel", (visits, (100, 3), (10_000, 20)),
      lambda job: ContinuousChain.fit_panel(*job), "SciPy", by_expm),
 )

@@ -18,6 +18,7 @@ from jaxmc.finite.backend import constant, defined, fresh, namespace
 from jaxmc.finite.chain import MarkovChain
 from jaxmc.finite.flux import ReactiveFlux
 from jaxmc.finite.labels import Labels
+from jaxmc.finite.metastable import MetastableSets, with_coarse_change
 from jaxmc.finite.sequences import Layout, read
 from jaxmc.finite.sources import dense_if_small
 from jaxmc.finite.sparse import Sparse, check_dense
@@ -224,6 +225,12 @@ class ContinuousChain(Module):
         }
         return found._replace(**scaled, mean_time=found.mean_time / clock)
 
+    def metastable_sets(self, k: int) -> MetastableSets:
+        """As `MarkovChain.metastable_sets`, with the generator among the sets as `coarse_matrix`."""
+        discrete, clock = self._uniformised()
+        found = with_coarse_change(discrete, k)
+        return found._replace(coarse_matrix=found.coarse_matrix * clock)
+
     communicating_classes = _shared(MarkovChain.communicating_classes)
     closed_classes = _shared(MarkovChain.closed_classes)
     transient_classes = _shared(MarkovChain.transient_classes)
@@ -236,7 +243,6 @@ class ContinuousChain(Module):
     hitting_probability = _shared(MarkovChain.hitting_probability)
     committor = _shared(MarkovChain.committor)
     absorption_probabilities = _shared(MarkovChain.absorption_probabilities)
-    metastable_sets = _shared(MarkovChain.metastable_sets)
     hitting_time = _shared(MarkovChain.hitting_time, timed=True)
     absorption_time = _shared(MarkovChain.absorption_time, timed=True)
     mean_first_passage = _shared(MarkovChain.mean_first_passage, timed=True)

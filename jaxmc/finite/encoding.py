@@ -58,7 +58,10 @@ def _factorised(values: Any) -> tuple[np.ndarray, Any]:
         values = np.asarray(values)
         if span := _span(values):
             present = np.bincount(values[::16], minlength=span) > 0  # In long data, this usually holds all.
-            present = present if present.all() else np.bincount(values) > 0
+            unseen = np.flatnonzero(~present)  # A search for one is several times faster than a count of all.
+            present[unseen] = (
+                [k in values for k in unseen] if len(unseen) < 4 else np.bincount(values)[unseen] > 0
+            )
             if present.all():
                 return values.astype(np.int32, copy=False), range(span)
             return (np.cumsum(present, dtype=np.int32) - 1)[values], np.flatnonzero(present).tolist()

@@ -30,8 +30,8 @@ class MetastableSets(NamedTuple):
         memberships: How much each state (row) belongs to each set (column). Rows sum to 1.
         sets: For each set, the labels of the states that belong to it most.
         weights: The stationary mass of each set.
-        coarse_matrix: The steps among the sets, with the chain's slowest eigenvalues. Where sets overlap
-            much, an entry may be negative.
+        coarse_matrix: The transition matrix among the sets, or for a `ContinuousChain` the generator. It has
+            the chain's slowest eigenvalues. Where sets overlap much, a chance or rate may be negative.
         crispness: 1 if every membership is 0 or 1, and less the more the sets overlap.
     """
 
@@ -53,6 +53,12 @@ def metastable_sets(chain: Chain, k: int) -> MetastableSets:
         >>> jaxmc.MarkovChain.from_weights(weights, "abcd").metastable_sets(2).sets
         [['a', 'b'], ['c', 'd']]
     """
+    found = with_coarse_change(chain, k)
+    return found._replace(coarse_matrix=found.coarse_matrix + np.eye(k))
+
+
+def with_coarse_change(chain: Chain, k: int) -> MetastableSets:
+    """`metastable_sets`, with `coarse_matrix` less the identity, so that small entries are accurate."""
     if is_traced(chain):
         raise TypeError(
             "metastable_sets is a search on the host, so it cannot be traced by jit, vmap or grad."
@@ -64,24 +70,25 @@ def metastable_sets(chain: Chain, k: int) -> MetastableSets:
             f"metastable_sets needs an irreducible chain, but {chain.states[0]!r} and "
             f"{chain.states[label.argmax()]!r} do not lead to each other. Fit with connected='largest'."
         )
-    law, vectors = _slow_vectors(chain, k)
+    law, vectors, change = _slow_vectors(chain, k)
     with serial_blas():
         # Orthonormal under the law, and the first all ones.
-        basis = vectors @ np.linalg.inv(np.linalg.qr(np.sqrt(law)[:, None] * vectors, mode="r"))
-        basis[:, 0] = 1
+        triangle = np.linalg.qr(np.sqrt(law)[:, None] * vectors, mode="r")
+        rotation = np.linalg.inv(triangle * np.sign(triangle.diagonal())[:, None])
+        basis = vectors @ rotation
         mixing = _crispest(basis)
     memberships = np.maximum(basis @ mixing, 0)
     most = memberships.argmax(1)
     order = np.argsort([np.append(most == each, True).argmax() for each in range(k)], kind="stable")
     memberships = memberships[:, order] / memberships.sum(1, keepdims=True)
-    weighted = memberships.T * law
-    coarse = np.linalg.solve(weighted @ memberships, weighted @ (chain._rows @ memberships))
+    to_sets = rotation @ mixing[:, order]
+    coarse = np.linalg.solve(to_sets, change @ to_sets)
     sets = [chain._labels.listed(np.flatnonzero(most == each)) for each in order]
-    return MetastableSets(memberships, sets, weighted.sum(1), coarse, _crispness(mixing) / k)
+    return MetastableSets(memberships, sets, law @ memberships, coarse, _crispness(mixing) / k)
 
 
-def _slow_vectors(chain: Chain, k: int) -> tuple[np.ndarray, np.ndarray]:
-    """The stationary law, and real columns that span the slowest right eigenvectors, the first all ones."""
+def _slow_vectors(chain: Chain, k: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The stationary law, real columns that span the slowest right eigenvectors, and P - I in that basis."""
     size, rows = chain.num_states, chain._rows
     count, found = min(k + 1, size), None
     if isinstance(rows, np.ndarray) and (balance := potential(chain))[1].all():
@@ -91,17 +98,30 @@ def _slow_vectors(chain: Chain, k: int) -> tuple[np.ndarray, np.ndarray]:
             values, columns = scipy.linalg.eigh(
                 rows * root / root.T, subset_by_index=(size - count, size - 1)
             )
-            found = (1 - values[::-1], columns[:, ::-1] / root) if 1 - values[-2] > PLAIN_GAP else None
+            found = (
+                (1 - values[::-1], values[::-1] - 1, columns[:, ::-1] / root)
+                if 1 - values[-2] > PLAIN_GAP
+                else None
+            )
     if found is None:  # In the lazy chain, an eigenvalue near -1 does not pass for a slow one.
         law, spectrum = stationary(chain), leading(lazy(chain), count, vectors=True)
-        found = spectrum.gaps, np.where(spectrum.values.imag < 0, spectrum.right.imag, spectrum.right.real)
-    gaps, vectors = found
+        changes = 2 * np.where(spectrum.values.imag == 0, -spectrum.gaps, spectrum.values - 1)
+        found = spectrum.gaps, changes, spectrum.right
+    gaps, changes, vectors = found
     if count > k and gaps[k] - gaps[k - 1] <= TIE * gaps[k]:
         raise ValueError(
             f"The eigenvalues at index {k - 1} and {k} are equal or conjugate, so no {k} sets are the "
             "slowest. Choose another k."
         )
-    return law, np.column_stack([np.ones(size), vectors[:, 1:k]])
+    # A conjugate pair becomes the real and imaginary parts of its first vector, which turn into each other.
+    vectors, change = (
+        np.column_stack([np.ones(size), vectors[:, 1:k]]),
+        np.diag(np.append(0, changes[1:k].real)),
+    )
+    for first in np.flatnonzero(changes[:k].imag > 0):
+        vectors[:, first + 1] = vectors[:, first].imag
+        change[first, first + 1], change[first + 1, first] = changes[first].imag, -changes[first].imag
+    return law, vectors.real, change
 
 
 def _crispest(basis: np.ndarray) -> np.ndarray:

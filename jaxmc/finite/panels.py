@@ -48,6 +48,8 @@ def long_form(data: Any, state: Any, subject: Any, time: Any) -> Panel:
     table, groups = (data.obj, data.ngroup()) if is_grouped(data) else (data, None)
     if groups is not None and subject is not None:
         raise TypeError("The groups are the subjects, so subject= is not needed.")
+    if groups is None and table.ndim == 2 and table.iloc[:, 0].hasnans:
+        table = table.dropna(how="all")  # Spreadsheets leave empty rows.
     if table.ndim == 1:
         values = table if state is None else _column(table, "state", state)
     elif state is None:
@@ -72,56 +74,58 @@ def long_form(data: Any, state: Any, subject: Any, time: Any) -> Panel:
 
 def wide_form(table: Any, has_states: bool) -> Panel:
     """From a table with a row for each subject and a column for each time. Other layouts are refused."""
-    if table.shape[1] == 1 and not roles(table.columns):
+    if table.shape[1] == 1:
         return Panel(table.iloc[:, 0], np.array([len(table)]))
-    if found := roles(table.columns):
-        raise ValueError(
-            f"The column {found[0]!r} does not seem to hold states. For a row for each subject, drop it or "
-            f"make it the index. {LONG_FORM}"
-        )
-    dated = table.index.dtype.kind == "M" or hasattr(table.index, "freqstr")
-    if dated or (words(table.index.name) & TIMES and not words(table.index.name) & SUBJECTS):
-        raise ValueError(
-            "Time runs down the rows of this table, but each row must be a subject. Pass table.T."
-        )
-    header = [as_parsed(label) for label in plain(table.columns)]
-    numeric = not has_states and all(dtype.kind in "iuf" for dtype in table.dtypes)
-    named = any(isinstance(label, str) for label in header) or words(table.columns.name) & TARGETS
-    if numeric and named and set(header) == set(map(as_parsed, plain(table.index))):
-        raise ValueError(
-            "This table has the same labels on its rows and columns. For counts of transitions, use "
-            "MarkovChain.from_weights. For a row for each subject, list the states in states=."
-        )
-    _check_order(header)
-    return Panel(flattened(table), np.full(len(table), table.shape[1]))
+    _check_layout(table, has_states)
+    times = _header_times([as_parsed(label) for label in plain(table.columns)])
+    lengths = np.full(len(table), table.shape[1])
+    return Panel(flattened(table), lengths, None if times is None else np.tile(times, len(table)))
 
 
 def check_columns_agree(table: Any, codes: np.ndarray) -> None:
     """Refuse a wide table if the labels of one column look like those of subjects, and not like states."""
-    codes = codes.reshape(table.shape)
-    pairs = np.unique((codes.astype(np.int64) * table.shape[1] + np.arange(table.shape[1]))[codes >= 0])
-    label, column = np.divmod(pairs, table.shape[1])
-    columns_with = np.bincount(label)
-    distinct, own = (
-        np.bincount(column, weights, table.shape[1]) for weights in (None, columns_with[label] == 1)
+    codes, width = codes.reshape(table.shape), table.shape[1]
+    label, column = np.divmod(
+        np.unique((codes.astype(np.int64) * width + np.arange(width))[codes >= 0]), width
     )
-    shared = len(columns_with) - own  # The labels of all other columns.
-    apart = (own == distinct) & (own > 0) & (own < len(columns_with))
-    numbering = (distinct == len(table)) & (distinct > shared) & (len(table) > 2)
-    if (odd := apart | numbering | (own > 2 * shared) & (shared > 0)).any():
+    columns_with = np.bincount(label)
+    distinct, own = (np.bincount(column, weights, width) for weights in (None, columns_with[label] == 1))
+    others = len(columns_with) - own
+    numeric = np.array([dtype.kind in "iuf" for dtype in table.dtypes])
+    numbers_rows = numeric & (distinct == len(table)) & (distinct > others) & (len(table) > 2)
+    if (odd := (own > 0) & (others > 0) & ((own == distinct) | (own > 2 * others) | numbers_rows)).any():
         raise ValueError(
             f"The column {table.columns[odd.argmax()]!r} holds other labels than the rest. For a row for "
             f"each subject, drop it, make it the index, or list the states in states=. {LONG_FORM}"
         )
 
 
-def roles(names: Any) -> list[Any]:
-    """The names of columns that stand for a subject or a time. "wave1" or "t_2" is a wave of states."""
-    names = [name for name in names if isinstance(name, str)]
-    waves = [name for name in names if re.search(r"\d", name) and not name.startswith("Unnamed")]
-    found = [name for name in names if words(name) & (SUBJECTS | TIMES) and name not in waves]
-    # A word that all share, as in "last_year" and "this_year", is no role either.
-    return [] if len(names) > 1 and set.intersection(*map(words, names)) & TIMES else found
+def _check_layout(table: Any, has_states: bool) -> None:
+    names, down = [name for name in table.columns if isinstance(name, str)], words(table.index.name)
+    shared = set.intersection(*map(words, names)) if len(names) == table.shape[1] else set()
+    dated = table.index.dtype.kind == "M" or hasattr(table.index, "freqstr")
+    if (
+        dated
+        or (down & TIMES and not down & SUBJECTS)
+        or (shared | words(table.columns.name)) & SUBJECTS - {"unnamed"}
+    ):
+        raise ValueError(
+            "Time runs down the rows of this table, but each row must be a subject. Pass table.T."
+        )
+    for name in names:  # "wave1" holds states, and so do "last_year" and "this_year".
+        if (words(name) - shared) & (SUBJECTS if re.search(r"\d", name) else SUBJECTS | TIMES):
+            raise ValueError(
+                f"The column {name!r} does not seem to hold states. For a row for each subject, drop it or "
+                f"make it the index. {LONG_FORM}"
+            )
+    numeric = not has_states and all(dtype.kind in "iuf" for dtype in table.dtypes)
+    header = {as_parsed(label) for label in plain(table.columns)}
+    named = any(isinstance(label, str) for label in header) or words(table.columns.name) & TARGETS
+    if numeric and named and header == set(map(as_parsed, plain(table.index))):
+        raise ValueError(
+            "This table has the same labels on its rows and columns. For counts of transitions, use "
+            "MarkovChain.from_weights. For a row for each subject, list the states in states=."
+        )
 
 
 def as_times(times: Any) -> np.ndarray:
@@ -144,13 +148,16 @@ def as_times(times: Any) -> np.ndarray:
         )
     if (times != times).any():
         raise ValueError("A time is missing. Drop that observation.")
-    return times.astype(float) if times.dtype.kind == "f" else times
+    return times.astype(float, copy=False) if times.dtype.kind == "f" else times
 
 
 def _column(table: Any, role: str, name: Any) -> Any:
     """A column, or a level of the index."""
     if is_table(table) and name in table.columns:
         return table[name]
+    alike = [each for each in (table.columns if is_table(table) else []) if str(each).strip() == name]
+    if len(alike) == 1:
+        return table[alike[0]]
     if name in table.index.names:
         return table.index.get_level_values(name).to_series()
     if table.ndim == 1 and name == table.name:
@@ -159,18 +166,20 @@ def _column(table: Any, role: str, name: Any) -> Any:
     raise ValueError(f"{role}={name!r} is not a column. There are {[n for n in names if not is_gap(n)]}.")
 
 
-def _check_order(header: list[Any]) -> None:
-    """`pivot` sorts text, which puts "t10" before "t2"."""
+def _header_times(header: list[Any]) -> np.ndarray | None:
+    """The times that the columns' names give, unless they only count. `pivot` sorts "t10" before "t2"."""
     parts = [re.fullmatch(r"(\D*)(\d+)", label) if isinstance(label, str) else None for label in header]
-    if all(parts) and len({part[1] for part in parts if part}) == 1:
-        places = [int(part[2]) for part in parts if part]
+    numbered = all(parts) and len({part[1] for part in parts if part}) == 1
+    if numbered:
+        times = np.array([int(part[2]) for part in parts if part])
     elif all(isinstance(label, int | float) or hasattr(label, "toordinal") for label in header):
-        places = header
+        times = as_times(header)
     else:
-        return
-    for k in range(1, len(places)):
-        if places[k] <= places[k - 1]:
-            raise ValueError(
-                f"The columns must be in order of time, but {header[k]!r} follows {header[k - 1]!r}. Sort "
-                "them, or pass table.to_numpy() to keep this order."
-            )
+        return None
+    if (falls := times[1:] <= times[:-1]).any():
+        raise ValueError(
+            f"The columns must be in order of time, but {header[falls.argmax() + 1]!r} follows "
+            f"{header[falls.argmax()]!r}. Sort them, or pass table.to_numpy() to keep this order."
+        )
+    counts = header == list(range(len(header))) or (numbered and np.ptp(times) == len(times) - 1)
+    return None if counts else times

@@ -14,6 +14,9 @@ from jaxmc.finite.labels import Labels
 from jaxmc.finite.panels import Panel
 from jaxmc.finite.tables import is_table
 
+BLANKS = "", "nan", "<NA>"
+"""What a gap turns into in an array of strings."""
+
 GRID_ERROR = 1e-3
 """How far an interval may be from a whole number of steps, in steps. It covers times rounded for print."""
 
@@ -122,6 +125,13 @@ def read(data: Any, states: Any, times: Any = None, **layout: Unpack[Layout]) ->
     )
     if not len(codes) or not len(found):
         raise ValueError("sequences holds no observations.")
+    if labels is None and (
+        blank := [name for name in BLANKS if not isinstance(found.names, range) and name in found.indices]
+    ):
+        raise ValueError(
+            f"The label {blank[0]!r} may be a gap that became text. If so, pass missing={blank[0]!r}. "
+            "If it is a state, list it in states=."
+        )
     if is_wide and labels is None and data.shape[1] > 1:
         panels.check_columns_agree(data, codes)
     times = panel.times if times is None else _matching(times, data, panel.lengths)
@@ -150,10 +160,10 @@ def _joined(data: Any, labels: Labels | None) -> Panel:
         if data.dtype != object or data.ndim == 2:
             return Panel(data.ravel(), np.full(len(np.atleast_2d(data)), data.shape[-1]))
     if isinstance(data, Mapping):
-        if found := panels.roles(data):
-            raise ValueError(
-                f"The key {found[0]!r} looks like a column. Pass a pandas table. {panels.LONG_FORM}"
-            )
+        if found := [key for key in data if str(key).lower() in panels.SUBJECTS | panels.TIMES - {"t"}]:
+            raise ValueError(f"The key {found[0]!r} looks like a column. Pass a table. {panels.LONG_FORM}")
+        if any(isinstance(each, Mapping) for each in data.values()):
+            raise TypeError("This dictionary holds dictionaries. For counts, use MarkovChain.from_weights.")
         data = [list(each) if isinstance(each, str) else each for each in data.values()]
         stray = [each for each in data if is_label(each)]
     else:
@@ -192,12 +202,13 @@ def _matching(times: Any, data: Any, lengths: np.ndarray) -> np.ndarray:
             f"There must be a time for each observation, but the sequences have lengths "
             f"{lengths[:8].tolist()} and the times {found[:8]}."
         )
-    return np.concatenate([row for row in rows if len(row)])
+    return rows[0] if len(rows) == 1 else np.concatenate([row for row in rows if len(row)])
 
 
 def _on_grid(seen: Observations) -> Observations:
     """A step is the shortest interval within a sequence. Monthly dates are counted in months."""
     times, later = seen.times, seen.places()[1:] > 0
+    times = times.astype(np.int64) if times.dtype.itemsize < 8 and times.dtype.kind in "iu" else times
     if times.dtype.kind == "M":
         months, day = times.astype("datetime64[M]"), np.timedelta64(1, "D")
         into, to_end = times - months, (months + np.timedelta64(1, "M")).astype(times.dtype) - times
@@ -206,6 +217,8 @@ def _on_grid(seen: Observations) -> Observations:
     intervals = np.diff(times)[later]
     if not len(intervals):
         return seen._replace(times=None)
+    if times.dtype.kind == "f" and not np.isfinite(times).all():
+        raise ValueError("Times must be finite.")
     if not intervals.min():
         when = seen.times[1:][later][intervals.argmin()]
         raise ValueError(f"One sequence has two observations at time {when}. Is subject= missing?")
@@ -213,7 +226,7 @@ def _on_grid(seen: Observations) -> Observations:
     if (uneven := abs(steps - np.rint(steps)) > GRID_ERROR * steps**0.5).any():
         raise ValueError(
             f"The times are not evenly spaced: there are intervals of {intervals.min()} and "
-            f"{intervals[uneven][0]}. Use ContinuousChain.fit_panel, or sort the rows and leave out time=."
+            f"{intervals[uneven][0]}. Use ContinuousChain.fit_panel, or pass the states with no times."
         )
     check_fits("These sequences with their gaps", int(40 * steps.sum()), "Use ContinuousChain.fit_panel.")
     advance = np.ones(len(times), int)

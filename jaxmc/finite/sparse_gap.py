@@ -1,10 +1,13 @@
 """Short ways to the spectral gap of a large sparse chain, which need no eigenvector and no stationary law."""
 
+from collections.abc import Callable, Iterator
+from typing import Any
+
 import numpy as np
 import scipy
 
 from jaxmc.finite.graph import Graph
-from jaxmc.finite.remainder import band, is_narrow
+from jaxmc.finite.remainder import band, factorise, is_narrow
 from jaxmc.finite.sparse import Sparse
 from jaxmc.finite.sparse_eigen import MOST_WORK, symmetrised
 
@@ -14,7 +17,7 @@ LEAST_GAP = 1e-7
 RESIDUAL = 1e-6
 """As a share of the gap. It bounds the error, which is usually about its square."""
 
-TRIAL_STEPS, CHECK_EVERY = 100, 10
+TRIAL_STEPS, CHECK_EVERY = 60, 10
 """On a graph that can be factored, more steps than this would cost about as much as the factors."""
 
 
@@ -33,37 +36,49 @@ def of_teleports(rows: Sparse) -> float | None:
 
 
 def of_reversible(rows: Sparse, log_law: np.ndarray) -> float | None:
-    """By Lanczos's recurrence, if that soon settles it. Lost orthogonality only repeats what it has found."""
-    width = band(rows.entries)[1]
+    """By Lanczos's recurrence on the matrix or its inverse, if that settles it."""
+    size, width = len(rows), band(rows.entries)[1]
     if width == 1:
         return None
-    most = (
-        TRIAL_STEPS
-        if is_narrow(width, len(rows))
-        else int(10 * MOST_WORK / (rows.entries.nnz + 5 * len(rows)))
-    )
-    matrix, first, blas = symmetrised(rows), np.exp(log_law / 2), scipy.linalg.blas
-    vector = np.random.default_rng(0).normal(size=len(rows))
+    matrix, first, narrow = symmetrised(rows), np.exp(log_law / 2), is_narrow(width, size)
+    lowest = 2 * rows.diagonal().min() - 1  # No eigenvalue is below this.
+    most = TRIAL_STEPS if narrow else int(min(10 * MOST_WORK / (matrix.nnz + 5 * size), 10 * size))
+    for (low, low_error), (high, high_error) in _lanczos(matrix.dot, first, most, CHECK_EVERY):
+        if (gap := 1 - max(high, -low)) < LEAST_GAP:
+            return None
+        # The end that does not give the gap need only be well clear of it.
+        ends = [(high, high_error)] + [(-low, low_error)] * bool(-lowest > high)
+        if all(error <= max(RESIDUAL * gap, (1 - gap - modulus) / 100) for modulus, error in ends):
+            return float(gap)
+    if narrow and -lowest < high:
+        factors = factorise((1 + LEAST_GAP) * scipy.sparse.eye_array(size) - matrix)
+        for _, (inverse, error) in _lanczos(factors.solve, first, TRIAL_STEPS, 1):
+            if (gap := 1 / inverse - LEAST_GAP) < LEAST_GAP:
+                return None
+            if error <= RESIDUAL * gap * inverse**2:
+                return float(gap)
+    return None
+
+
+def _lanczos(
+    apply: Callable[[np.ndarray], np.ndarray], first: np.ndarray, most: int, every: int
+) -> Iterator[Any]:
+    """The least and greatest eigenvalues so far, leaving out that of the vector `first`.
+
+    Only two vectors are kept. As they lose their orthogonality to earlier ones, they only find values again.
+    """
+    blas, vector = scipy.linalg.blas, np.random.default_rng(0).normal(size=len(first))
     vector -= first * (first @ vector)
-    vector, before = vector / np.linalg.norm(vector), np.zeros(len(rows))
-    diagonal, beside, floor = [], [0.0], 2 * rows.diagonal().min() - 1
-    for step in range(1, min(most, 10 * len(rows)) + 1):
-        after = blas.daxpy(before, matrix @ vector, a=-beside[-1])
+    vector, before, diagonal, beside = vector / np.linalg.norm(vector), np.zeros(len(first)), [], [0.0]
+    for step in range(1, most + 1):
+        after = blas.daxpy(before, apply(vector), a=-beside[-1])
         diagonal.append(blas.ddot(vector, after))
         after = blas.daxpy(vector, after, a=-diagonal[-1])
         after = blas.daxpy(first, after, a=-blas.ddot(first, after))
         beside.append(blas.ddot(after, after) ** 0.5)
-        if step % CHECK_EVERY == 0 or beside[-1] < RESIDUAL * LEAST_GAP:
-            (low, low_error), (high, high_error) = (_ritz(diagonal, beside, end) for end in (0, step - 1))
-            gap = 1 - max(high, -low)
-            if gap < LEAST_GAP:
-                return None
-            # The end that does not give the gap need only be well clear of it.
-            ends = [(high, high_error)] + [(-low, low_error)] * bool(-floor > high)
-            if all(error <= max(RESIDUAL * gap, (1 - gap - size) / 100) for size, error in ends):
-                return float(gap)
+        if step % every == 0 or beside[-1] < RESIDUAL * LEAST_GAP:
+            yield [_ritz(diagonal, beside, end) for end in (0, step - 1)]
         before, vector = vector, blas.dscal(1 / beside[-1], after)
-    return None
 
 
 def _ritz(diagonal: list[float], beside: list[float], index: int) -> tuple[float, float]:

@@ -23,14 +23,14 @@ SHORT_ROWS = 24
 SHORT_BLOCK, LONG_BLOCK = 4, 8
 """The most states eliminated in one pass, for short and long rows. More would spill from the registers."""
 
-SHORT_PIECE, LONG_PIECE = 10_000, 320_000
-"""The entries taken at once on a CPU: few enough for the cache, and for long rows enough for two threads."""
+SHORT_PIECE, LONG_PIECE = 10_000, 56_000
+"""The entries taken at once on a CPU: few enough to stay in one core's cache."""
 
 
 def in_pieces(matrices: jax.Array, totals: jax.Array) -> tuple[jax.Array, jax.Array]:
     """`swept`, a piece at a time on a CPU."""
     size, states, _ = matrices.shape
-    most = max(SHORT_PIECE // states**2, 64) if states <= SHORT_ROWS else LONG_PIECE // states**2
+    most = max(SHORT_PIECE // states**2, 64) if states <= SHORT_ROWS else max(LONG_PIECE // states**2, 16)
     if size <= most or not on_cpu():
         return swept(matrices, totals)
     num_pieces = -(-size // most)

@@ -125,8 +125,12 @@ def _from_mapping(name: str, table: Mapping[Any, Any]) -> tuple[np.ndarray, list
 def _from_table(name: str, table: Any) -> tuple[np.ndarray, list[Any], list[Any]]:
     if table.ndim == 1:
         table = table.unstack(fill_value=0)
-    if _is_unlabelled(table.index) and table.shape[1] > 1 and _holds_labels(table):
-        table = table.set_index(table.columns[0])
+    if (
+        _is_unlabelled(table.index)
+        and table.shape[1] > 1
+        and _holds_labels(table, first := _first_text(table))
+    ):
+        table = table.set_index(first)
     blank = table.isna().to_numpy()
     if blank.any():  # Spreadsheets leave empty rows and columns, with no label either.
         kept_rows = [
@@ -152,7 +156,11 @@ def _from_table(name: str, table: Any) -> tuple[np.ndarray, list[Any], list[Any]
         values = values.astype(float) if values.dtype == object else values
     except (TypeError, ValueError) as error:
         raise ValueError(f"{name} must hold numbers, with the labels as its index: {error}") from error
-    header = columns
+    header, spelled = columns, set(columns)
+    rows = [
+        row.strip() if row not in spelled and str(row).strip() in spelled and isinstance(row, str) else row
+        for row in rows
+    ]
     if not any(isinstance(label, str) for label in rows):
         columns = [label if isinstance(as_parsed(label), str) else as_parsed(label) for label in columns]
     columns = _spelled_as(columns, rows)
@@ -168,13 +176,17 @@ def _is_unlabelled(axis: Any) -> bool:
     return axis.name is None and plain(axis) == list(range(len(axis)))
 
 
-def _holds_labels(table: Any) -> bool:
-    """Whether the first column holds the labels of the rows, as after `read_csv` with no `index_col`."""
-    first, header = plain(table.iloc[:, 0]), {as_parsed(label) for label in table.columns[1:]}
-    if not all(isinstance(value, numbers.Real) for value in first):
-        return bool(header & set(map(as_parsed, first)))
-    named_apart = isinstance(as_parsed(table.columns[0]), str) and len(set(first)) == len(first)
-    return named_apart and bool(header & set(first))
+def _first_text(table: Any) -> Any:
+    """The first column that does not hold numbers, or else the first."""
+    return next((name for name, dtype in table.dtypes.items() if dtype.kind not in "iuf"), table.columns[0])
+
+
+def _holds_labels(table: Any, name: Any) -> bool:
+    """Whether a column holds the labels of the rows, as after `read_csv` with no `index_col`."""
+    values, header = plain(table[name]), {as_parsed(label) for label in table.columns if label != name}
+    if not all(isinstance(value, numbers.Real) for value in values):
+        return bool(header & set(map(as_parsed, values)))
+    return isinstance(as_parsed(name), str) and len(set(values)) == len(values) and bool(header & set(values))
 
 
 def _spelled_as(labels: Sequence[Any], known: Sequence[Any]) -> list[Any]:

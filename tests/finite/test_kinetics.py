@@ -72,6 +72,19 @@ def test_metastable_sets_find_the_wells(count, link, symmetric, form):
     close(found.weights, chain.stationary() @ found.memberships)
 
 
+def test_the_rates_among_sets_keep_their_digits_and_their_direction():
+    rates = np.kron(np.eye(3), 1e6 * np.ones((2, 2)))
+    rates[[1, 3, 5], [2, 4, 0]] = 2e-3
+    cycle = np.roll(np.eye(3), 1, 1) - np.eye(3)
+    close(ContinuousChain.from_rates(rates).metastable_sets(3).coarse_matrix, 1e-3 * cycle, 0, 1e-8)
+    rates[[1, 3, 5], [2, 4, 0]] = 2e-12
+    close(
+        ContinuousChain.from_rates(rates + rates.T).metastable_sets(3).coarse_matrix,
+        1e-12 * (cycle + cycle.T),
+        1e-6,
+    )
+
+
 def test_two_sets_are_the_second_eigenvector_scaled():
     matrix = wells(9, 2, 0.2)[0]
     values, vectors = np.linalg.eig(matrix)

@@ -202,3 +202,9 @@ def test_the_gap_of_pagerank_is_the_chance_of_a_teleport_if_the_links_do_not_mix
     links = sp.block_diag([sp.triu(random_graph(SIZE, 6), 2), trap])
     chain = MarkovChain.from_weights(links, dead_ends="teleport", damping=0.85)
     close(chain.spectral_gap(), 1 - np.sort(abs(np.linalg.eigvals(chain.power(1))))[-2], 1e-9)
+
+
+def test_the_gap_of_a_plane_torus_comes_from_the_inverse():
+    ring = sp.eye_array(120, k=1) + sp.eye_array(120, k=-119)
+    chain = MarkovChain.from_weights(sp.kronsum(ring + ring.T, ring + ring.T)).lazy()
+    close(chain.spectral_gap(), math.sin(math.pi / 120) ** 2 / 2, 1e-9)

@@ -79,6 +79,8 @@ def test_counts_match_a_plain_loop(seed, lag):
         (csv(WIDE.to_csv(), index_col=0), {}),
         (LONG.pivot(index="id", columns="t", values="state"), {}),
         (dict(enumerate(ROWS)), {}),
+        ({f"subject {row}": row for row in ROWS}, {}),
+        (WIDE.set_axis(pd.date_range("2024", periods=4, freq="MS"), axis=1), {}),
         ({row: list(row) for row in ROWS}, {}),
         (LONG.groupby("id").state, {}),
         (LONG.groupby("id").state.apply(list), {}),
@@ -100,6 +102,10 @@ def test_every_form_of_a_panel_gives_one_chain(data, layout):
 def test_a_skipped_time_is_a_gap():
     table = pd.DataFrame({"year": [2000, 2001, 2002, 2004, 2005, 2006, 2007], "s": list("xxyyxyy")})
     close(MarkovChain.fit(table, state="s", time="year").matrix, [[1 / 3, 2 / 3], [1 / 2, 1 / 2]])
+    close(
+        MarkovChain.fit(pd.DataFrame([list(table.s)], columns=table.year)).matrix,
+        [[1 / 3, 2 / 3], [1 / 2, 1 / 2]],
+    )
 
 
 def test_a_stray_entry_does_not_split_a_state_in_two():
@@ -119,6 +125,9 @@ def test_a_stray_entry_does_not_split_a_state_in_two():
         (WIDE.T.set_axis(pd.date_range("2024", periods=4)), {}, r"table\.T"),
         (WIDE.set_axis(["t1", "t10", "t2", "t3"], axis=1), {}, "'t2' follows 't10'"),
         (pd.DataFrame([[1, 2], [3, 4]], list("ab"), list("ab")), {}, "from_weights"),
+        (WIDE.T, {}, r"table\.T"),
+        (WIDE.T.set_axis(["subject1", "subject2", "subject3"], axis=1), {}, r"table\.T"),
+        (np.array(gapped(np.nan)), {}, "missing='nan'"),
         (WIDE.stack(), {}, "which level"),
         (LONG.to_dict("list"), {}, "key 'id'"),
         (LONG.groupby("id"), {}, "state="),
@@ -143,6 +152,7 @@ def test_an_ambiguous_panel_is_told_why(data, layout, message):
         (",0.5,1.5\n0.5,0.9,0.1\n1.5,0.4,0.6", (0.5, 1.5)),
         (",False,True\nFalse,0.9,0.1\nTrue,0.4,0.6", (False, True)),
         (",1,gone\n1,0.9,0.1\ngone,0.4,0.6", ("1", "gone")),
+        (",a,b\n a ,0.9,0.1\nb,0.4,0.6", ("a", "b")),
         ("state, a, b\na, 0.9, 0.1\nb, 0.4, 0.6", ("a", "b")),
         (",a,b,\na,0.9,0.1,\n,,,\nb,0.4,0.6,", ("a", "b")),
     ],
