@@ -114,6 +114,14 @@ def checked(quick: Callable[..., tuple[Any, Array]], careful: Callable[..., Any]
     return chosen(*args)
 
 
+def all_batched(size: int, batched: Any, parts: Any) -> list[jax.Array]:
+    """The arguments of a rule for vmap, each with the batch on its first axis."""
+    return [
+        part if flag else jnp.broadcast_to(part, (size, *part.shape))
+        for part, flag in zip(parts, batched, strict=True)
+    ]
+
+
 def on_host(function: Callable[..., PyTree], like: PyTree, *args: Array) -> PyTree:
     """`function(*args)` in NumPy, from traced code. Under vmap it gets the batch on leading axes.
 

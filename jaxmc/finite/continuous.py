@@ -21,7 +21,7 @@ from jaxmc.finite.labels import Labels
 from jaxmc.finite.metastable import MetastableSets, with_coarse_change
 from jaxmc.finite.sequences import Layout, read
 from jaxmc.finite.sources import dense_if_small
-from jaxmc.finite.sparse import Sparse, check_dense
+from jaxmc.finite.sparse import Sparse, check_dense, is_sparse
 
 
 def _shared(method: Callable[..., Any], timed: bool = False) -> Callable[..., Any]:
@@ -309,7 +309,7 @@ def _pattern(allowed: Any, labels: Labels) -> np.ndarray:
         or not all(isinstance(pair, tuple) for pair in allowed)
     ):
         matrix = stochastic.square("allowed", allowed, labels, signed=True)[0]
-        return (matrix.toarray() if scipy.sparse.issparse(matrix) else matrix) != 0
+        return (matrix.toarray() if is_sparse(matrix) else matrix) != 0
     pattern = np.zeros((len(labels),) * 2, bool)
     for source, target in allowed:
         pattern[labels.index(source), labels.index(target)] = True

@@ -17,7 +17,7 @@ from jaxmc.finite.labels import Labels, unmasked
 from jaxmc.finite.reversible import best_flows, fill_draws, log_gamma
 from jaxmc.finite.sequences import Layout, observe
 from jaxmc.finite.sources import DeadEnds, dead_end_error, dense_if_small, from_weights
-from jaxmc.finite.sparse import Sparse, check_dense, origins
+from jaxmc.finite.sparse import Sparse, check_dense, is_sparse, origins
 
 type Connected = Literal["largest"] | None
 
@@ -162,7 +162,7 @@ def _dirichlet(counts: np.ndarray, num_draws: int, rng: np.random.Generator) -> 
 
 
 def _with_prior(counts: Any, prior: Any, labels: Labels) -> Any:
-    if tables.is_labelled(prior) or scipy.sparse.issparse(prior):
+    if tables.is_labelled(prior) or is_sparse(prior):
         return counts + scipy.sparse.csr_array(stochastic.square("prior", prior, labels)[0])
     prior = np.asarray(unmasked(prior), float)
     if prior.shape not in ((), counts.shape) or not (np.isfinite(prior) & (prior >= 0)).all():

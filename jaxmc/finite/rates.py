@@ -10,7 +10,7 @@ from jaxmc.core.module import Array
 from jaxmc.finite import stochastic
 from jaxmc.finite.backend import constant, defined, divide, namespace
 from jaxmc.finite.labels import Labels
-from jaxmc.finite.sparse import Sparse, origins, with_data
+from jaxmc.finite.sparse import Sparse, is_sparse, origins, with_data
 
 SUM_ERROR = stochastic.MOST_TYPED_ERROR
 """How far a diagonal entry may be from minus the rest of its row, relatively. It covers rounded rates."""
@@ -23,7 +23,7 @@ def off_diagonal(name: str, matrix: Any, states: Any, is_generator: bool) -> tup
     """
     matrix, labels, rounding = stochastic.square(name, matrix, states, signed=True)
     diagonal, size = constant(matrix.diagonal()), len(labels)
-    if scipy.sparse.issparse(matrix):
+    if is_sparse(matrix):
         rows, columns = origins(matrix), matrix.indices
         data = np.where(rows == columns, 0, matrix.data)
         rates = with_data(
@@ -37,7 +37,7 @@ def off_diagonal(name: str, matrix: Any, states: Any, is_generator: bool) -> tup
     sound = (exits < np.inf) & ((abs(exits + diagonal) <= SUM_ERROR * exits) | (not is_generator))
     factor = defined(sound.all(), lambda: ValueError(_diagnosis(name, rates, diagonal, sound, labels)))
     return (
-        Sparse(rates) if scipy.sparse.issparse(rates) else rates * factor if is_traced(rates) else rates,
+        Sparse(rates) if is_sparse(rates) else rates * factor if is_traced(rates) else rates,
         labels,
         rounding,
     )
@@ -64,7 +64,7 @@ def uniformised(rates: Any, exits: Array, clock: Array) -> Any:
 
 
 def _diagnosis(name: str, rates: Any, diagonal: np.ndarray, sound: np.ndarray, labels: Labels) -> str:
-    rates = rates if scipy.sparse.issparse(rates) else constant(rates)
+    rates = rates if is_sparse(rates) else constant(rates)
     row, totals = int(sound.argmin()), rates.sum(1) + diagonal
     if rates.sum(1)[row] == np.inf:
         return f"The rates out of {labels.names[row]!r} overflow. Use a shorter unit of time."

@@ -13,7 +13,7 @@ from jaxmc.finite.backend import constant, defined, namespace
 from jaxmc.finite.base import AnyChain, Chain
 from jaxmc.finite.encoding import GAP, encode
 from jaxmc.finite.labels import Labels, unmasked
-from jaxmc.finite.sparse import Sparse, check_dense
+from jaxmc.finite.sparse import Sparse, check_dense, is_sparse
 
 DeadEnds = Literal["stay", "teleport"] | None
 
@@ -48,7 +48,7 @@ def from_weights(
     )
     if teleport is not None and dead_ends != "teleport" and not is_traced(damping) and damping == 1:
         raise ValueError("teleport has no effect unless damping is below 1 or dead_ends is 'teleport'.")
-    if scipy.sparse.issparse(weights) and is_traced((damping, land)):
+    if is_sparse(weights) and is_traced((damping, land)):
         check_dense("A traced damping or teleport", size, 4)
         weights = weights.toarray()
     with np.errstate(over="ignore"):
@@ -61,9 +61,7 @@ def from_weights(
         factor = factor * defined(~dead.any(), lambda: dead_end_error(labels, dead))
     elif dead_ends == "stay":
         weights = weights + (
-            scipy.sparse.diags_array(1.0 * dead)
-            if scipy.sparse.issparse(weights)
-            else namespace(dead).diag(dead)
+            scipy.sparse.diags_array(1.0 * dead) if is_sparse(weights) else namespace(dead).diag(dead)
         )
     rows = stochastic.scaled(weights, (totals + dead) * factor)
     leave = 1 - damping + damping * (dead & (dead_ends == "teleport"))
@@ -160,7 +158,7 @@ def dead_end_error(labels: Labels, dead: np.ndarray, remedy: str = "") -> Except
 
 def _columns(edges: Any, weight: Any) -> tuple[Any, Any]:
     """Sources and targets in turn, and the weights if there are any."""
-    if scipy.sparse.issparse(edges) or isinstance(edges, str | dict) or not hasattr(edges, "__iter__"):
+    if is_sparse(edges) or isinstance(edges, str | dict) or not hasattr(edges, "__iter__"):
         raise TypeError(
             f"graph must be a networkx graph or a list of edges, but is a {type(edges).__name__}. "
             "For an adjacency matrix, use from_weights."

@@ -75,6 +75,11 @@ class Sparse:
         return self.entries.toarray() + (0 if self.leave is None else np.outer(self.leave, self.land))
 
 
+def is_sparse(matrix: Any) -> bool:
+    """Whether it is one of SciPy's sparse matrices. To ask SciPy would import them, which is slow."""
+    return hasattr(matrix, "tocsr")
+
+
 def check_dense(purpose: str, size: int, copies: int) -> None:
     """Refuse work that holds more square matrices than fit in memory."""
     if size <= SURELY_FITS:

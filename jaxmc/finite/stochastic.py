@@ -13,7 +13,7 @@ from jaxmc.core.module import Array
 from jaxmc.finite import tables
 from jaxmc.finite.backend import constant, defined, dot, namespace, when
 from jaxmc.finite.labels import Labels, unmasked
-from jaxmc.finite.sparse import Sparse, origins, with_data
+from jaxmc.finite.sparse import Sparse, is_sparse, origins, with_data
 
 SUM_ERROR = 1e-5
 """How far any row's sum may be from 1. It covers float32."""
@@ -34,7 +34,7 @@ def square(name: str, matrix: Any, states: Any, signed: bool = False) -> tuple[A
         matrix, states = tables.aligned(name, matrix, states)
     if is_traced(matrix):
         matrix = jnp.asarray(matrix)
-    elif not scipy.sparse.issparse(matrix):
+    elif not is_sparse(matrix):
         try:
             matrix = unmasked(matrix)
             matrix = matrix.astype(float) if matrix.dtype == object else matrix
@@ -51,7 +51,7 @@ def square(name: str, matrix: Any, states: Any, signed: bool = False) -> tuple[A
         raise ValueError(f"states has {len(labels)} labels, but {name} has {size} rows.")
 
     rounding = float(jnp.finfo(matrix.dtype if jnp.issubdtype(matrix.dtype, jnp.floating) else float).eps)
-    if scipy.sparse.issparse(matrix):
+    if is_sparse(matrix):
         if matrix.format == "coo":  # SciPy would add up repeated entries in their own type, which can wrap.
             matrix = scipy.sparse.coo_array((matrix.data.astype(float), matrix.coords), matrix.shape)
         matrix = scipy.sparse.csr_array(matrix.tocsr(), dtype=float, copy=True)
@@ -77,9 +77,7 @@ def stochastic(matrix: Any, labels: Labels) -> Any:
 def row_sums(matrix: Any, labels: Labels) -> Array:
     """Those of a matrix from `square`, which must be 1 but for rounding. Under a trace, NaN if one is not."""
     totals = matrix.sum(1)
-    known, known_totals = (
-        (matrix, totals) if scipy.sparse.issparse(matrix) else (constant(matrix), constant(totals))
-    )
+    known, known_totals = (matrix, totals) if is_sparse(matrix) else (constant(matrix), constant(totals))
     sound = _sums_to_one(known, known_totals)
     if not is_traced(sound):
         defined(sound, lambda: ValueError(_diagnosis(known, known_totals, sound, labels)))
@@ -95,7 +93,7 @@ def scaled(matrix: Any, totals: Array) -> Any:
 
 def rescaled(matrix: Any, totals: Array) -> Any:
     """The same, where both have been checked."""
-    if scipy.sparse.issparse(matrix):
+    if is_sparse(matrix):
         return Sparse(with_data(matrix, matrix.data / totals[origins(matrix)]))
     if is_traced(matrix):
         matrix = matrix - jnp.minimum(jax.lax.stop_gradient(matrix), 0)
@@ -153,10 +151,10 @@ def _sums_to_one(rows: Any, totals: Array) -> Array:
     xp, error = namespace(totals), abs(totals - 1)
 
     def typed() -> Array:
-        digits = (rows.data if scipy.sparse.issparse(rows) else rows) * 1e5
+        digits = (rows.data if is_sparse(rows) else rows) * 1e5
         long = abs(digits - xp.round(digits)) > 2e-7 * digits  # float32 keeps a typed decimal this closely.
         each = xp.where(long, -np.inf, TYPED_ERROR * (digits > 0))  # One long entry forfeits the allowance.
-        allowed = (with_data(rows, each) if scipy.sparse.issparse(rows) else each).sum(1)
+        allowed = (with_data(rows, each) if is_sparse(rows) else each).sum(1)
         return error <= SUM_ERROR + xp.clip(allowed, 0, MOST_TYPED_ERROR)
 
     return when((error > SUM_ERROR).any(), typed, lambda: error <= SUM_ERROR)
@@ -165,10 +163,8 @@ def _sums_to_one(rows: Any, totals: Array) -> Array:
 def _diagnosis(matrix: Any, totals: np.ndarray, sound: np.ndarray, labels: Labels) -> str:
     row = int(sound.argmin())
     found = f"Row {labels.names[row]!r} of matrix sums to {totals[row]:.10g}, but each row must sum to 1. "
-    values = matrix.data if scipy.sparse.issparse(matrix) else matrix
-    if _sums_to_one(
-        scipy.sparse.csr_array(matrix.T) if scipy.sparse.issparse(matrix) else matrix.T, matrix.sum(0)
-    ).all():
+    values = matrix.data if is_sparse(matrix) else matrix
+    if _sums_to_one(scipy.sparse.csr_array(matrix.T) if is_sparse(matrix) else matrix.T, matrix.sum(0)).all():
         return found + "The columns do: use MarkovChain(matrix.T)."
     if np.allclose(totals, 100, rtol=MOST_TYPED_ERROR):
         return found + "These look like percentages: use MarkovChain.from_weights(matrix)."

@@ -9,14 +9,15 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmc.core.arguments import is_traced
-from jaxmc.core.host import serial_blas
+from jaxmc.core.host import on_cpu, serial_blas
 from jaxmc.core.module import Array
-from jaxmc.finite import elimination, implicit
-from jaxmc.finite.backend import constant, dot, namespace, numerical, seldom, when
+from jaxmc.finite import elimination, implicit, sweep
+from jaxmc.finite.backend import all_batched, constant, dot, namespace, numerical, seldom, when
 from jaxmc.finite.base import Chain
 from jaxmc.finite.graph import Drain, Graph, ask
 from jaxmc.finite.reduction import Reduction
 from jaxmc.finite.sparse import Sparse
+from jaxmc.finite.stochastic import rescaled
 
 
 class Stopping:
@@ -38,7 +39,7 @@ class Stopping:
             with serial_blas():
                 self.reduction = Reduction(matrix, np.pad(self.stop, (0, self.spare)))
         else:
-            chain._dense("A passage time", 4)
+            self.given = chain._given if is_traced(chain._dense("A passage time", 4)) else None
 
     @functools.cached_property
     def packed(self) -> Array:
@@ -74,7 +75,7 @@ class Stopping:
 
     def _solved(self, costs: Array, solve: Callable[..., Any]) -> Array:
         if is_traced(self.rows) and costs.ndim == 1:
-            return _traced_totals(self.rows, costs, self.stop, self.order, solve=solve)
+            return _traced_totals(self.rows, costs, self.stop, self.order, self.given, solve=solve)
         return _in_order(self.packed, self.stop, self.order, costs, solve=solve)
 
     def _reduced(self, costs: np.ndarray) -> np.ndarray:
@@ -109,10 +110,36 @@ def _in_order(packed: Array, stop: Array, order: Array, right: Array, solve: Cal
 
 @numerical("solve")
 def _traced_totals(
-    matrix: Array, costs: Array, stop: Array, order: Array, solve: Callable[..., Any]
+    matrix: Array, costs: Array, stop: Array, order: Array, given: Any, solve: Callable[..., Any]
 ) -> Array:
-    packed = elimination.stopped(jax.lax.stop_gradient(matrix), stop, order)
-    return _totals(solve, matrix, costs.astype(matrix.dtype), packed, stop, order)
+    """A batch of small chains is swept in the form it was `given`, unless a derivative needs the factors."""
+
+    def factored(matrix: Array, costs: Array, stop: Array, order: Array, *_: Array) -> Array:
+        packed = elimination.stopped(jax.lax.stop_gradient(matrix), stop, order)
+        return _totals(solve, matrix, costs, packed, stop, order)
+
+    swept = jax.custom_batching.custom_vmap(factored)
+
+    @swept.def_vmap
+    def _(size: int, batched: Any, *batch: Array) -> tuple[Array, bool]:
+        _, costs, stop, order, *given = all_batched(size, batched, batch)
+
+        def one(costs: Array, stop: Array, order: Array, *given: Array) -> Array:
+            return factored(rescaled(*given), costs, stop, order)
+
+        def each() -> Array:
+            return jax.lax.map(lambda parts: one(*parts), (costs, stop, order, *given), batch_size=pieces)
+
+        large = stop.shape[1] > sweep.MOST_STATES
+        pieces = None if large and on_cpu() else size
+        if large:
+            return each(), True
+        found, sound = sweep.in_pieces(sweep.accumulated, given[0], given[1], costs, stop)
+        return when(~sound, each, lambda: found), True
+
+    totals = jax.custom_jvp(lambda *parts: swept(*parts))
+    totals.defjvp(lambda primals, tangents: jax.jvp(factored, primals, tangents))
+    return totals(matrix, costs.astype(matrix.dtype), stop, order, *jax.lax.stop_gradient(given))
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))

@@ -1,4 +1,4 @@
-"""The stationary laws of many small chains at once, by block elimination with no subtraction.
+"""Stationary laws and passage quantities of many small chains at once, with no subtraction.
 
 Products are written out as sums of outer products, which XLA fuses into one pass over the table. The batch
 lies along the last axis while rows are too short to fill the processor's vectors.
@@ -6,6 +6,7 @@ lies along the last axis while rows are too short to fill the processor's vector
 
 import functools
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -17,6 +18,9 @@ from jaxmc.core.module import Array
 from jaxmc.finite.backend import namespace, repeat
 from jaxmc.finite.elimination import least_flow
 
+MOST_STATES = 80
+"""Above this size, LAPACK on each chain is faster."""
+
 SHORT_ROWS = 24
 """Up to this many states, the batch is the last axis."""
 
@@ -27,62 +31,100 @@ SHORT_PIECE, LONG_PIECE = 10_000, 56_000
 """The entries taken at once on a CPU: few enough to stay in one core's cache."""
 
 
-def in_pieces(matrices: jax.Array, totals: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """`swept`, a piece at a time on a CPU."""
+def in_pieces(solve: Callable[..., Any], matrices: jax.Array, *vectors: jax.Array) -> tuple[Array, Array]:
+    """`laws` or `accumulated`, a piece at a time on a CPU."""
     size, states, _ = matrices.shape
     most = max(SHORT_PIECE // states**2, 64) if states <= SHORT_ROWS else max(LONG_PIECE // states**2, 16)
     if size <= most or not on_cpu():
-        return swept(matrices, totals)
+        return solve(matrices, *vectors)
     num_pieces = -(-size // most)
     count = -(-size // num_pieces)
 
     def piece(index: Array, results: Any) -> Any:
         # The last piece overlaps the one before it, so that one program serves all.
-        part = (jax.lax.dynamic_slice_in_dim(each, index * count, count) for each in (matrices, totals))
+        part = (jax.lax.dynamic_slice_in_dim(each, index * count, count) for each in (matrices, *vectors))
         store = functools.partial(jax.lax.dynamic_update_slice_in_dim, start_index=index * count, axis=0)
-        return jax.tree.map(store, results, swept(*part))
+        return jax.tree.map(store, results, solve(*part))
 
     blank = jnp.zeros((size, states), matrices.dtype), jnp.zeros(size, bool)
     return jax.lax.fori_loop(0, num_pieces, piece, blank)
 
 
-def swept(matrices: Array, totals: Array) -> tuple[Array, Array]:
-    """The laws, and whether each is sound: whether its chain is irreducible and no flow in it is tiny.
+def laws(matrices: Array, totals: Array) -> tuple[Array, Array]:
+    """The stationary laws, and whether each is sound: whether its chain is irreducible and no flow is tiny.
 
     The chains are `matrices` over their row `totals`, with 0 for entries that are negative by rounding.
     """
-    xp, short = namespace(matrices), matrices.shape[1] <= SHORT_ROWS
-    # `table` is indexed (row, column, chain) here, and `stored` decides how it lies in memory.
-    stored = _stored if short else lambda table: _stored(table.transpose(2, 0, 1)).transpose(1, 2, 0)
-    block = min(max(matrices.shape[1] // 4, 2), SHORT_BLOCK) if short else LONG_BLOCK
-    product = _product if short else _product_by_chain
-    table, stages = stored(xp.maximum(matrices, 0).transpose(1, 2, 0)), []
+    xp, layout = namespace(matrices), _Layout(matrices.shape[1])
+    table, stages = layout.stored(xp.maximum(matrices, 0).transpose(1, 2, 0)), []
     least = xp.ones_like(table[0, 0])
     while len(table) > 1:
-        count = min(block, len(table) - 1)
+        count = min(layout.block, len(table) - 1)
         onward = table[:count, count:]
-        exits = _total(onward.transpose(1, 0, 2)) if short else onward.transpose(2, 0, 1).sum(2).T
-        visits, least = _visits(xp.concatenate([table[:count, :count], exits[:, None]], 1), least)
-        stages.append(stored(product(table[count:, :count], stored(visits))))
-        table = stored(product(stages[-1], onward, table[count:, count:]))
+        visits, least = _visits(table[:count, :count], layout.total(onward, 1), least)
+        stages.append(layout.product(table[count:, :count], layout.stored(visits)))
+        table = layout.product(stages[-1], onward, table[count:, count:])
     mass = xp.ones_like(table[0])
     for inward in reversed(stages):
-        mass = xp.concatenate(
-            [
-                _total(mass[:, None] * inward)
-                if short
-                else (mass.T[..., None] * inward.transpose(2, 0, 1)).sum(1).T,
-                mass,
-            ]
-        )
-        mass = _stored(mass) if short else mass
+        mass = layout.joined(layout.total(inward, 0, mass), mass)
     mass = _stored(mass * totals.T)
     mass = _stored(mass * (1 / _total(mass)))
     return mass.T, least * functools.reduce(xp.minimum, mass) > least_flow(matrices)
 
 
-def _visits(block: Array, least: Array) -> tuple[Array, Array]:
-    """The visits among some states before leaving them, and the least pivot. Exits are the last column."""
+def accumulated(matrices: Array, totals: Array, costs: Array, stop: Array) -> tuple[Array, Array]:
+    """The expected sum of `costs` before each chain reaches `stop`, and whether it is sound."""
+    layout = _Layout(matrices.shape[1])
+    # Two more columns hold the chance of ending and the cost. A state in `stop` ends at once, for free.
+    moves = jnp.where(stop[..., None], 0, jnp.maximum(matrices, 0))
+    more = jnp.stack([stop.astype(moves.dtype), jnp.where(stop, 0, costs * totals)], -1)
+    table, stages = layout.stored(jnp.concatenate([moves, more], -1).transpose(1, 2, 0)), []
+    least = jnp.ones_like(table[0, 0])
+    while count := min(layout.block, len(table)):
+        onward = table[:count, count:]
+        visits, least = _visits(table[:count, :count], layout.total(onward[:, :-1], 1), least)
+        stages.append(layout.product(layout.stored(visits), onward))
+        table = layout.product(table[count:, :count], stages[-1], table[count:, count:])
+    found = jnp.stack([jnp.zeros_like(least), jnp.ones_like(least)])
+    for ahead in reversed(stages):
+        found = layout.joined(layout.total(ahead, 1, found), found)
+    return found[:-2].T, (least > least_flow(matrices)) & jnp.isfinite(_total(found))
+
+
+class _Layout:
+    """Arithmetic on tables indexed (row, column, chain). For long rows, the chain comes first in memory."""
+
+    def __init__(self, states: int) -> None:
+        self.short = states <= SHORT_ROWS
+        self.block = min(max(states // 4, 2), SHORT_BLOCK) if self.short else LONG_BLOCK
+
+    def stored(self, table: Array) -> Array:
+        return _stored(table) if self.short else _stored(table.transpose(2, 0, 1)).transpose(1, 2, 0)
+
+    def product(self, left: Array, right: Array, *start: Array) -> Array:
+        """Of each chain's matrices, added to any `start`."""
+        if self.short:
+            return _stored(_total([*start, *(left[:, k, None] * right[k] for k in range(len(right)))]))
+        left, right, *rest = (table.transpose(2, 0, 1) for table in (left, right, *start))
+        terms = (left[:, :, k, None] * right[:, None, k] for k in range(right.shape[1]))
+        return _stored(_total([*rest, *terms])).transpose(1, 2, 0)
+
+    def total(self, table: Array, axis: int, weights: Array = None) -> Array:
+        """The sum over the rows or the columns, with any weight for each."""
+        if self.short:
+            table = table.swapaxes(0, axis)
+            return _total(table if weights is None else table * weights[:, None])
+        table = table.transpose(2, 0, 1)
+        weights = 1 if weights is None else weights.T[:, None] if axis else weights.T[..., None]
+        return (table * weights).sum(axis + 1).T
+
+    def joined(self, first: Array, second: Array) -> Array:
+        both = namespace(first).concatenate([first, second])
+        return _stored(both) if self.short else both
+
+
+def _visits(block: Array, exits: Array, least: Array) -> tuple[Array, Array]:
+    """The visits among some states before leaving them, and the least pivot."""
     xp = namespace(block)
     columns, rows = xp.arange(len(block) + 1)[:, None], xp.arange(len(block))[:, None, None]
 
@@ -93,18 +135,8 @@ def _visits(block: Array, least: Array) -> tuple[Array, Array]:
         rest = xp.where(columns == k, 0, block) + column[:, None] * row
         return xp.where(rows == k, row, rest), xp.minimum(least, pivot)
 
-    block, least = repeat(len(block), step, (block, least))
+    block, least = repeat(len(block), step, (xp.concatenate([block, exits[:, None]], 1), least))
     return block[:, :-1], least
-
-
-def _product(left: Array, right: Array, start: Array = 0) -> Array:
-    return sum((left[:, k, None] * right[k] for k in range(len(right))), start)
-
-
-def _product_by_chain(left: Array, right: Array, start: Array = None) -> Array:
-    left, right = left.transpose(2, 0, 1), right.transpose(2, 0, 1)
-    terms = (left[:, :, k, None] * right[:, None, k] for k in range(right.shape[1]))
-    return _total(terms if start is None else (start.transpose(2, 0, 1), *terms)).transpose(1, 2, 0)
 
 
 def _total(terms: Array) -> Array:

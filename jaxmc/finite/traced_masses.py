@@ -13,13 +13,10 @@ import numpy as np
 
 from jaxmc.core.host import on_cpu, serial_blas
 from jaxmc.finite import elimination, implicit, masses, sweep
-from jaxmc.finite.backend import divide, dot, log, on_host, when
+from jaxmc.finite.backend import all_batched, divide, dot, log, on_host, when
 from jaxmc.finite.graph import Graph, distinct
 from jaxmc.finite.masses import Masses
 from jaxmc.finite.stochastic import rescaled
-
-SWEPT_STATES = 80
-"""Up to this size, a batch is swept as a whole. Above it, LAPACK on each chain is faster."""
 
 
 class Solution(NamedTuple):
@@ -47,7 +44,7 @@ def _values(exact_logs: bool, matrix: jax.Array, *given: jax.Array) -> tuple[jax
 
     @solve.def_vmap
     def _(size: int, batched: Any, *batch: jax.Array) -> tuple[Solution, Solution]:
-        return _many(exact_logs, *_all_batched(size, batched, batch)[1:]), Solution(True, True, True)
+        return _many(exact_logs, *all_batched(size, batched, batch)[1:]), Solution(True, True, True)
 
     found = solve(matrix, *given)
     return found.logs if exact_logs else found.mass, found.group
@@ -69,7 +66,7 @@ def _factored(exact_logs: bool, matrix: jax.Array) -> tuple[Solution, jax.Array,
     """The solution, the factors of the chain that ends at a root, that root, and whether they are sound."""
     index, leaving = jnp.arange(len(matrix)), implicit.leaving(matrix)
     # Any root gives the masses. A heavy one is reached soon, which LAPACK and the derivative need.
-    heaviest = ((matrix.sum(0) - matrix.diagonal()) / leaving).argmax()
+    heaviest = (jnp.where(index == index[:, None], 0, matrix).sum(0) / leaving).argmax()
     root = index == heaviest
     packed = elimination.factor(matrix, jnp.where(root, 1, matrix[:, heaviest]), ~root)
     visits = jnp.where(root, 1, matrix[heaviest])
@@ -81,28 +78,21 @@ def _factored(exact_logs: bool, matrix: jax.Array) -> tuple[Solution, jax.Array,
 
 
 def _many(exact_logs: bool, given: jax.Array, totals: jax.Array) -> Solution:
-    if given.shape[-1] > SWEPT_STATES:
+    if given.shape[-1] > sweep.MOST_STATES:
         # One at a time on a CPU, a chain stays in the cache.
         pieces = None if on_cpu() else len(given)
         return jax.lax.map(
             lambda pair: _factored(exact_logs, rescaled(*pair))[0], (given, totals), batch_size=pieces
         )
     # An outer vmap joins this batch.
-    whole = jax.custom_batching.custom_vmap(sweep.in_pieces)
+    whole = jax.custom_batching.custom_vmap(lambda *batch: sweep.in_pieces(sweep.laws, *batch))
 
     @whole.def_vmap
     def _(size: int, batched: Any, *batches: jax.Array) -> Any:
-        found = whole(*(part.reshape(-1, *part.shape[2:]) for part in _all_batched(size, batched, batches)))
+        found = whole(*(part.reshape(-1, *part.shape[2:]) for part in all_batched(size, batched, batches)))
         return tuple(part.reshape(size, -1, *part.shape[1:]) for part in found), (True, True)
 
     return _completed(exact_logs, given, totals, *whole(given, totals))
-
-
-def _all_batched(size: int, batched: Any, parts: Any) -> list[jax.Array]:
-    return [
-        part if flag else jnp.broadcast_to(part, (size, *part.shape))
-        for part, flag in zip(parts, batched, strict=True)
-    ]
 
 
 def _completed(
@@ -140,7 +130,7 @@ def _on_host(
             )
             for members in (np.flatnonzero(label == k) for k in label[root] if solved.any()):
                 within = matrices[np.ix_(alike, members, members)]
-                mass[np.ix_(alike, members)], fine = sweep.swept(within, np.ones(within.shape[:2]))
+                mass[np.ix_(alike, members)], fine = sweep.laws(within, np.ones(within.shape[:2]))
                 solved &= fine
             logs[alike] = np.log(mass[alike])
             for k in alike[~solved]:
@@ -160,11 +150,13 @@ def _attached(exact_logs: bool, matrix: jax.Array, found: Solution, *factors: ja
 def _(exact_logs: bool, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
     matrix, found, packed, root, sound = primals
     values, change = _attached(exact_logs, *primals), tangents[0]
-    mass = jnp.exp(values) if exact_logs else values
+    mass, change = (
+        jnp.exp(values) if exact_logs else values,
+        jnp.where(jnp.eye(len(matrix), dtype=bool), 0, change),
+    )
 
     def by_factors() -> jax.Array:
-        flows = jnp.where(jnp.eye(len(mass), dtype=bool), 0, change)
-        inflow = jnp.where(root, 0, dot(mass, flows) - mass * flows.sum(1))
+        inflow = jnp.where(root, 0, dot(mass, change) - mass * change.sum(1))
         moved = implicit.solve(matrix, root, inflow, packed, left=True)
         return divide(moved, mass) - moved.sum() if exact_logs else moved - mass * moved.sum()
 

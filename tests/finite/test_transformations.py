@@ -226,6 +226,8 @@ def test_a_batch_of_any_size_and_structure_agrees_with_the_host(size, float64):
         batch.reshape(2, 100, size, size)
     )
     close(np.reshape(laws, (200, size)), [MarkovChain(matrix).stationary() for matrix in batch])
+    times = quick_jit(jax.vmap(lambda p: MarkovChain(p).hitting_time(1)))(batch)
+    close(times, [MarkovChain(matrix).hitting_time(1) for matrix in batch])
 
 
 @pytest.mark.parametrize("size", [20, 140])
