@@ -772,7 +772,7 @@ PAIRS = draws, (4, 200, 2), (16, 5000, 2)
 rows(
     "plot",
     picture("plot.trace", PAIRS, plot.trace, "ArviZ", arviz(az.plot_trace)),
-    picture("plot.rank", PAIRS, plot.rank, "ArviZ", arviz(az.plot_rank)),
+    picture("plot.rank", (draws, (4, 200, 2), (4, 2000, 2)), plot.rank, "ArviZ", arviz(az.plot_rank)),
     picture("plot.autocorrelation", PAIRS, plot.autocorrelation,
             "ArviZ", arviz(az.plot_autocorr)),
     picture("plot.histogram, plot.prior_posterior", PAIRS, plot.histogram, "matplotlib", histograms),

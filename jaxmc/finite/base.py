@@ -1,6 +1,6 @@
 """What a finite chain holds, and the views of it that every analysis starts from."""
 
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import field
 from typing import Any, Self, TypeVar
 
@@ -17,7 +17,7 @@ from jaxmc.core.module import Array, PyTree, static
 from jaxmc.finite import stochastic
 from jaxmc.finite.backend import constant, defined, fresh, namespace
 from jaxmc.finite.graph import Classes, Cycles, Graph, ask
-from jaxmc.finite.labels import Labels
+from jaxmc.finite.labels import Labelled, Labels
 from jaxmc.finite.sparse import Sparse, check_dense
 
 AnyChain = TypeVar("AnyChain", bound="Chain")
@@ -37,7 +37,7 @@ def _checked_lag(lag: Any) -> float:
     return np.asarray(lag).item()
 
 
-class Chain(Kernel):
+class Chain(Kernel, Labelled):
     """The data of a `MarkovChain`."""
 
     log_density: Callable[..., Any] = field(init=False)
@@ -103,15 +103,6 @@ class Chain(Kernel):
         return scipy.sparse.linalg.LinearOperator(rows.shape, rows.__matmul__, rows.T.__matmul__, dtype=float)
 
     @property
-    def states(self) -> Sequence[Any]:
-        """The labels, in the order of the rows."""
-        return self._labels.names
-
-    @property
-    def num_states(self) -> int:
-        return len(self._labels)
-
-    @property
     def lag(self) -> float:
         """The time that a step takes. Every time that the chain reports is in this unit, not in steps."""
         return self._lag
@@ -120,14 +111,6 @@ class Chain(Kernel):
     def left_out(self) -> tuple[Any, ...]:
         """The states that `fit(connected="largest")` left out."""
         return self._left_out
-
-    def index(self, states: Any) -> Array:
-        """The index of a state, or the indices of a list of states."""
-        return self._labels.index(states)
-
-    def label(self, indices: Any) -> Any:
-        """The labels of an array of indices, such as the paths from `simulate`."""
-        return self._labels.of(indices)
 
     def _once(self, name: Hashable, compute: Callable[[], Any]) -> Any:
         """`compute()`, which is kept. A tracer is kept only if its scope is the one that made the chain."""

@@ -1,7 +1,7 @@
 """`ContinuousChain`: a Markov chain in continuous time."""
 
 import functools
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any, Self, Unpack
 
 import jax
@@ -17,7 +17,7 @@ from jaxmc.finite import display, evolution, exponential, jumps, rate_fitting, r
 from jaxmc.finite.backend import constant, defined, fresh, namespace
 from jaxmc.finite.chain import MarkovChain
 from jaxmc.finite.flux import ReactiveFlux
-from jaxmc.finite.labels import Labels
+from jaxmc.finite.labels import Labelled, Labels
 from jaxmc.finite.metastable import MetastableSets, with_coarse_change
 from jaxmc.finite.sequences import Layout, read
 from jaxmc.finite.sources import dense_if_small
@@ -37,7 +37,7 @@ def _shared(method: Callable[..., Any], timed: bool = False) -> Callable[..., An
     return call
 
 
-class ContinuousChain(Module):
+class ContinuousChain(Module, Labelled):
     """A Markov chain on finitely many states in continuous time. It is a frozen pytree.
 
     Precision, labels, and jit, vmap and grad are as for `MarkovChain`. Answers depend only on the rates off
@@ -146,23 +146,6 @@ class ContinuousChain(Module):
     def exit_rates(self) -> Array:
         """The rate at which each state is left. The mean wait there is its inverse."""
         return rates.exit_rates(self._rates)
-
-    @property
-    def states(self) -> Sequence[Any]:
-        """The labels, in the order of the rows."""
-        return self._labels.names
-
-    @property
-    def num_states(self) -> int:
-        return len(self._labels)
-
-    def index(self, states: Any) -> Array:
-        """The index of a state, or the indices of a list of states."""
-        return self._labels.index(states)
-
-    def label(self, indices: Any) -> Any:
-        """The labels of an array of indices, such as the states from `simulate`."""
-        return self._labels.of(indices)
 
     def at(self, time: Any) -> MarkovChain:
         """The dense `MarkovChain` of the states that are `time` apart: exp(generator time)."""

@@ -172,6 +172,29 @@ class Labels:
         return np.fromiter(self.names, object, len(self))
 
 
+class Labelled:
+    """What a chain in either kind of time tells of its states."""
+
+    _labels: Labels
+
+    @property
+    def states(self) -> Sequence[Any]:
+        """The labels, in the order of the rows."""
+        return self._labels.names
+
+    @property
+    def num_states(self) -> int:
+        return len(self._labels)
+
+    def index(self, states: Any) -> Array:
+        """The index of a state, or the indices of a list of states."""
+        return self._labels.index(states)
+
+    def label(self, indices: Any) -> Any:
+        """The labels of an array of indices, such as those from `simulate`."""
+        return self._labels.of(indices)
+
+
 def is_gap(value: Any) -> bool:
     """Whether this is None, NaN, NaT or pandas's NA."""
     return value is None or (value == value) is not True
