@@ -125,12 +125,19 @@ def test_masked_numbers_are_not_read():
         MarkovChain(OZ).asymptotic_variance(np.ma.masked_equal([1, -999, 2], -999))
 
 
-def test_alias_tables_from_a_callback_keep_float64():
-    matrix = random_matrix(4)
+def test_callbacks_keep_float64_on_another_thread():
+    matrix = np.pad(random_matrix(4), (0, 1))
+    matrix[-1, 0] = 1  # A transient state, which sends the stationary law to the host.
+
+    @jax.jit
+    def late(square):
+        # What waits for a large product is run by one of the threads that computed it.
+        chain = MarkovChain(matrix + 0 * jnp.sort(jnp.sin(square @ square).ravel())[0])
+        return chain.prepare(0)[0].table.slots, chain.stationary(), square @ square
+
+    known = MarkovChain(matrix)
     with jax.enable_x64(True):
-        tabulate = jax.jit(lambda p: MarkovChain(p).prepare(0)[0].table.slots)
-        slowly = jax.jit(lambda p: p + 0 * jnp.sort(jnp.sin(jnp.arange(1e6) + p[0, 0]))[0])
-        tabulate(slowly(matrix)).block_until_ready()
-        tables = tabulate(slowly(matrix))  # An input still being computed sends the call to another thread.
-    known = MarkovChain(matrix).prepare(0)[0].table.slots
-    close(np.asarray(tables, float), known.astype(float), 0, 4)
+        for _ in range(8):
+            slots, law, _ = late(jnp.ones((700, 700)))
+            close(np.asarray(slots, float), known.prepare(0)[0].table.slots.astype(float), 0, 4)
+            close(law, known.stationary(), 1e-14)
