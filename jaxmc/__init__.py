@@ -31,10 +31,12 @@ from jaxmc.direct.importance import importance_sample
 from jaxmc.direct.pareto import pareto_smooth
 from jaxmc.direct.rejection import rejection_sample
 from jaxmc.direct.resampling import predict, resample, thin
+from jaxmc.finite.autoregression import rouwenhorst, tauchen
 from jaxmc.finite.backend import AccuracyWarning
 from jaxmc.finite.chain import MarkovChain
+from jaxmc.finite.continuous import ContinuousChain
 from jaxmc.finite.evolution import total_variation
-from jaxmc.finite.fitting import chapman_kolmogorov
+from jaxmc.finite.validation import chapman_kolmogorov
 from jaxmc.gradients.annealed import AnnealingPath, evidence_bound
 from jaxmc.gradients.expectation import expectation, log_normaliser
 from jaxmc.gradients.finite_steps import expectation_after
@@ -90,6 +92,7 @@ __all__ = [
     "BitFlip",
     "Categorical",
     "Constraint",
+    "ContinuousChain",
     "Cycle",
     "DenseMetric",
     "DiagonalMetric",
@@ -153,6 +156,7 @@ __all__ = [
     "rejection_sample",
     "resample",
     "rhat",
+    "rouwenhorst",
     "run",
     "sample",
     "sample_each",
@@ -160,6 +164,7 @@ __all__ = [
     "sample_pymc",
     "simplex",
     "static",
+    "tauchen",
     "thin",
     "total_variation",
     "transition_matrix",

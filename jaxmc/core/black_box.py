@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmc.core import arguments
-from jaxmc.core.callbacks import as_bytes, from_bytes
+from jaxmc.core.callbacks import as_words, from_words, read_on_host, words_like, write_on_host
 from jaxmc.core.module import PyTree
 
 _raised: deque[BaseException] = deque(maxlen=64)
@@ -39,7 +39,7 @@ def black_box(function: Callable[..., Any], *, vectorized: bool = False) -> Call
             except BaseException as error:
                 _raised.append(error)
                 raise RuntimeError(f"{_label(error)} {error!r}") from error
-            return np.ascontiguousarray(values[..., None], dtypes[0]).view(np.uint32)
+            return write_on_host(values, dtypes[0])
 
         return on_host
 
@@ -47,10 +47,12 @@ def black_box(function: Callable[..., Any], *, vectorized: bool = False) -> Call
         leaves, structure = jax.tree.flatten(jax.tree.map(jnp.asarray, (position, args)))
         dtype = jnp.result_type(jnp.float32, *jax.tree.leaves(position))
         on_host = callback(structure, (dtype, *(leaf.dtype for leaf in leaves)))
-        shape = jax.ShapeDtypeStruct((dtype.itemsize // 4,), jnp.uint32)
-        words = [as_bytes(_no_derivative(leaf)) for leaf in leaves]
+        shape = words_like(jax.ShapeDtypeStruct((), dtype))
+        words = [as_words(_no_derivative(leaf)) for leaf in leaves]
         with own_exceptions():
-            return jax.pure_callback(on_host, shape, 0, *words, vmap_method="expand_dims").view(dtype)[0]
+            return from_words(
+                jax.pure_callback(on_host, shape, False, *words, vmap_method="expand_dims"), dtype
+            )
 
     return log_density
 
@@ -97,7 +99,7 @@ def _mapped(
 
 
 def _decoded(words: Any, dtype: np.dtype) -> np.ndarray:
-    array = from_bytes(words, dtype)
+    array = read_on_host(words, dtype)
     return array.astype(float) if dtype.kind == "f" else array
 
 

@@ -1,7 +1,7 @@
 """Calls from compiled code to Python that keep all 64 bits.
 
 A callback may run on a thread of JAX's own, where 64-bit mode is off unless it is global, and JAX would
-narrow its numbers. So they cross as bytes.
+narrow its numbers. So they cross as raw words of at most 32 bits.
 """
 
 import dataclasses
@@ -15,14 +15,30 @@ import numpy as np
 from jaxmc.core.rewriting import apply
 
 
-def as_bytes(array: jax.Array) -> jax.Array:
-    """With a new last axis for the bytes of each number."""
-    return jnp.asarray(array)[..., None].view(jnp.uint8)
+def words_like(like: Any) -> jax.ShapeDtypeStruct:
+    """The shape of `as_words` of an array, with a new last axis for the words of each number."""
+    word = np.dtype(np.uint8 if like.dtype.itemsize < 4 else np.uint32)
+    return jax.ShapeDtypeStruct((*like.shape, like.dtype.itemsize // word.itemsize), word)
 
 
-def from_bytes(words: Any, dtype: np.dtype) -> np.ndarray:
-    """Undo `as_bytes`, on the host."""
-    return np.ascontiguousarray(words).view(dtype)[..., 0]
+def as_words(array: Any) -> Any:
+    """The bits of a JAX or a contiguous NumPy array."""
+    return array[..., None].view(words_like(array).dtype)
+
+
+def from_words(words: Any, dtype: np.dtype) -> Any:
+    """Undo `as_words`."""
+    return words.view(dtype)[..., 0]
+
+
+def read_on_host(words: Any, dtype: np.dtype) -> np.ndarray:
+    """`from_words`, inside a callback."""
+    return from_words(np.ascontiguousarray(words), dtype)
+
+
+def write_on_host(array: Any, dtype: np.dtype) -> np.ndarray:
+    """`as_words` of an array in `dtype`, inside a callback."""
+    return as_words(np.asarray(array, dtype, order="C"))
 
 
 def passes_numbers(equation: Any) -> bool:
@@ -33,18 +49,19 @@ def passes_numbers(equation: Any) -> bool:
     )
 
 
-def by_bytes(equation: Any, operands: Sequence[Any], dtypes: Sequence[np.dtype]) -> list[jax.Array]:
+def by_words(equation: Any, operands: Sequence[Any], dtypes: Sequence[np.dtype]) -> list[jax.Array]:
     """The results of a callback's equation, in `dtypes`."""
     callback = _Decoded(equation.params["callback"], tuple(map(jnp.result_type, operands)), tuple(dtypes))
-    shapes = [(*var.aval.shape, dtype.itemsize) for var, dtype in zip(equation.outvars, dtypes, strict=True)]
-    types = tuple(jax.core.ShapedArray(shape, np.dtype(np.uint8)) for shape in shapes)
-    results = apply(equation, list(map(as_bytes, operands)), callback=callback, result_avals=types)
-    return [words.view(dtype)[..., 0] for words, dtype in zip(results, dtypes, strict=True)]
+    pairs = zip(equation.outvars, dtypes, strict=True)
+    shapes = [words_like(var.aval.update(dtype=dtype)) for var, dtype in pairs]
+    types = tuple(jax.core.ShapedArray(each.shape, each.dtype) for each in shapes)
+    words = [as_words(jnp.asarray(each)) for each in operands]
+    return list(map(from_words, apply(equation, words, callback=callback, result_avals=types), dtypes))
 
 
 @dataclasses.dataclass(frozen=True)
 class _Decoded:
-    """A callback that takes and returns bytes. Those of one function are equal, so nothing recompiles."""
+    """A callback that takes and returns words. Those of one function are equal, so nothing recompiles."""
 
     callback: Callable[..., Sequence[Any]]
     given: tuple[np.dtype, ...]
@@ -52,6 +69,5 @@ class _Decoded:
 
     def __call__(self, *words: Any) -> list[np.ndarray]:
         with jax.enable_x64(True):
-            results = self.callback(*map(jax.device_put, map(from_bytes, words, self.given)))
-        pairs = zip(results, self.returned, strict=True)
-        return [np.ascontiguousarray(np.asarray(x, dtype)[..., None]).view(np.uint8) for x, dtype in pairs]
+            results = self.callback(*map(jax.device_put, map(read_on_host, words, self.given)))
+        return list(map(write_on_host, results, self.returned))

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Jaxpr
 
-from jaxmc.core.callbacks import by_bytes, passes_numbers
+from jaxmc.core.callbacks import by_words, passes_numbers
 from jaxmc.core.constants import fresh_constants
 from jaxmc.core.dependence import all_equations
 from jaxmc.core.module import PyTree
@@ -154,7 +154,7 @@ class _Widening(NamedTuple):
             return self._with_derivative(equation)(*operands)
         if passes_numbers(equation):
             dtypes = [self._type(var.aval).dtype for var in equation.outvars]
-            return by_bytes(equation, _cast(operands, types), dtypes)
+            return by_words(equation, _cast(operands, types), dtypes)
         held = jax.tree.leaves(list(equation.params.values()))
         if name in _FIXED_TYPES or (name not in ("jit", "reduce", "remat2") and any(map(callable, held))):
             results = apply(equation, _cast(operands, types))

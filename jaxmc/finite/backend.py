@@ -13,20 +13,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmc.core.arguments import is_traced
+from jaxmc.core.arguments import is_traced, namespace
+from jaxmc.core.callbacks import as_words, from_words, read_on_host, words_like, write_on_host
+from jaxmc.core.host import on_cpu, serial_blas
 from jaxmc.core.module import Array, PyTree
-
-CACHED_ENTRIES = 300_000
-"""A few arrays of this many numbers fit in the cache."""
 
 
 class AccuracyWarning(RuntimeWarning):
     """A result is less accurate than jaxmc promises, and no method at hand does better."""
-
-
-def namespace(*values: PyTree) -> Any:
-    """jax.numpy if any value is traced, and NumPy otherwise."""
-    return jnp if is_traced(values) else np
 
 
 def numerical(*static: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
@@ -38,14 +32,23 @@ def numerical(*static: str) -> Callable[[Callable[..., Any]], Callable[..., Any]
         @functools.wraps(function)
         def run(*args: Any, **options: Any) -> Any:
             if is_traced((args, options)):
-                with jax.default_matmul_precision("highest"):
-                    return compiled(*args, **options)
+                return compiled(*fresh(args), **options)
             with np.errstate(all="ignore"):
                 return function(*args, **options)
 
         return run
 
     return decorate
+
+
+def fresh(tree: PyTree) -> PyTree:
+    """New views of the NumPy arrays. JAX converts an array object once, and keeps that in any precision."""
+    return jax.tree.map(lambda leaf: leaf[...] if isinstance(leaf, np.ndarray) else leaf, tree)
+
+
+def dot(left: Any, right: Any) -> Array:
+    """left @ right, in full precision. By default a GPU rounds the factors to 10 bits."""
+    return jnp.matmul(left, right, precision="highest") if is_traced((left, right)) else left @ right
 
 
 def constant(value: Array) -> Array:
@@ -65,7 +68,7 @@ def put(array: Array, index: Any, value: Array) -> Array:
 
 def repeat(times: int, body: Callable[[Any, Any], Any], carry: PyTree) -> PyTree:
     """`carry = body(index, carry)` for each index below `times`."""
-    if is_traced(carry):
+    if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(carry)):
         return jax.lax.fori_loop(0, times, body, carry)
     for index in range(times):
         carry = body(index, carry)
@@ -82,10 +85,10 @@ def while_any(test: Callable[[Any], Array], body: Callable[[Any], Any], carry: P
 
 
 def when(flag: Array, general: Callable[[], Any], special: Callable[[], Any]) -> PyTree:
-    """`general()` if `flag`, else `special()`. Under vmap, one flag takes the whole batch to `general`."""
+    """`general()` if any `flag` is set, else `special()`. Under vmap, the whole batch goes one way."""
     if is_traced(flag):
         return jax.lax.cond(_anywhere(flag), general, special)
-    return general() if flag else special()
+    return general() if np.any(flag) else special()
 
 
 def checked(quick: Callable[..., tuple[Any, Array]], careful: Callable[..., Any], *args: PyTree) -> PyTree:
@@ -93,7 +96,7 @@ def checked(quick: Callable[..., tuple[Any, Array]], careful: Callable[..., Any]
 
     def choose(*args: PyTree) -> PyTree:
         value, sound = quick(*args)
-        return when(~sound, lambda: careful(*args), lambda: value)
+        return when(~sound, lambda: seldom(careful, value, *args), lambda: value)
 
     def differentiate(primals: Any, tangents: Any) -> Any:
         # A discarded attempt must stay out of the derivative, where its infinities would become NaN.
@@ -107,34 +110,54 @@ def checked(quick: Callable[..., tuple[Any, Array]], careful: Callable[..., Any]
     return chosen(*args)
 
 
-def in_cache(function: Callable[[Array], PyTree], many: Callable[[Array], PyTree]) -> Callable[..., PyTree]:
-    """`function` of a traced matrix. Under vmap its value is `many` of the batch, taken in pieces on a CPU.
+def all_batched(size: int, batched: Any, parts: Any) -> list[jax.Array]:
+    """The arguments of a rule for vmap, each with the batch on its first axis."""
+    return [
+        part if flag else jnp.broadcast_to(part, (size, *part.shape))
+        for part, flag in zip(parts, batched, strict=True)
+    ]
 
-    Whole, the scratch arrays would fall out of the cache, and be mapped afresh on every call.
+
+def on_host(function: Callable[..., PyTree], like: PyTree, *args: Array) -> PyTree:
+    """`function(*args)` in NumPy, from traced code. Under vmap it gets the batch on leading axes."""
+    dtypes, wanted = [arg.dtype for arg in args], jax.tree.map(lambda leaf: leaf.dtype, like)
+
+    def callback(*given: Any) -> PyTree:
+        return jax.tree.map(write_on_host, function(*map(read_on_host, given, dtypes)), wanted)
+
+    shapes = jax.tree.map(words_like, like)
+    found = jax.pure_callback(
+        callback, shapes, *(as_words(jnp.asarray(x)) for x in args), vmap_method="broadcast_all"
+    )
+    return jax.tree.map(from_words, found, wanted)
+
+
+def seldom(function: Callable[..., PyTree], like: PyTree, *args: Array) -> PyTree:
+    """`function(*args)`, shaped `like`, in a branch that only hard chains take.
+
+    For one chain on a CPU it runs in NumPy, so that easy chains do not wait for it to compile. For a batch, a
+    derivative or another device it is compiled.
     """
-    pieces = jax.custom_batching.custom_vmap(function)
+    if not (is_traced(args) and on_cpu()):
+        return function(*args)
 
-    @pieces.def_vmap
-    def _(size: int, batched: Any, matrices: Array) -> tuple[PyTree, PyTree]:
-        count = -(-size // -(-matrices.size // CACHED_ENTRIES))
+    def in_float64(*arrays: np.ndarray) -> PyTree:
+        with np.errstate(all="ignore"), serial_blas():
+            return function(
+                *(array.astype(float if array.dtype.kind == "f" else array.dtype) for array in arrays)
+            )
 
-        def piece(index: Array, results: PyTree) -> PyTree:
-            # The last piece overlaps the one before it, so that one program serves all.
-            part = jax.lax.dynamic_slice_in_dim(matrices, index * count, count)
-            store = functools.partial(jax.lax.dynamic_update_slice_in_dim, start_index=index * count, axis=0)
-            return jax.tree.map(store, results, many(part))
+    like = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), like)
+    alone = jax.custom_batching.custom_vmap(functools.partial(on_host, in_float64, like))
 
-        if size <= count or jax.default_backend() != "cpu":
-            results = many(matrices)
-        else:
-            shapes = jax.eval_shape(many, matrices[:count])
-            blank = jax.tree.map(lambda leaf: jnp.zeros((size, *leaf.shape[1:]), leaf.dtype), shapes)
-            results = jax.lax.fori_loop(0, -(-size // count), piece, blank)
-        return results, jax.tree.map(lambda _: True, results)
+    @alone.def_vmap
+    def _(size: int, batched: Any, *args: Array) -> tuple[PyTree, PyTree]:
+        axes = [0 if flag else None for flag in batched]
+        return jax.vmap(function, axes)(*args), jax.tree.map(lambda _: True, like)
 
-    differentiable = jax.custom_jvp(lambda matrix: pieces(matrix))
+    differentiable = jax.custom_jvp(lambda *args: alone(*args))
     differentiable.defjvp(lambda primals, tangents: jax.jvp(function, primals, tangents))
-    return differentiable
+    return differentiable(*map(jnp.asarray, args))
 
 
 def defined(condition: Array, error: Callable[[], Exception]) -> Array:

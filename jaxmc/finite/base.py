@@ -1,6 +1,6 @@
 """What a finite chain holds, and the views of it that every analysis starts from."""
 
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import field
 from typing import Any, Self, TypeVar
 
@@ -10,13 +10,14 @@ import numpy as np
 import scipy
 from jax.extend.core import get_opaque_trace_state
 
-from jaxmc.core.arguments import is_traced
+from jaxmc.core import arguments
+from jaxmc.core.arguments import is_traced, namespace
 from jaxmc.core.kernel import Kernel
 from jaxmc.core.module import Array, PyTree, static
 from jaxmc.finite import stochastic
-from jaxmc.finite.backend import constant, defined, namespace
+from jaxmc.finite.backend import constant, defined, fresh
 from jaxmc.finite.graph import Classes, Cycles, Graph, ask
-from jaxmc.finite.labels import Labels
+from jaxmc.finite.labels import Labelled, Labels
 from jaxmc.finite.sparse import Sparse, check_dense
 
 AnyChain = TypeVar("AnyChain", bound="Chain")
@@ -27,7 +28,16 @@ def remembered(method: Callable[[Any], Any]) -> property:
     return property(lambda chain: chain._once(method.__name__, lambda: method(chain)))
 
 
-class Chain(Kernel):
+def _checked_lag(lag: Any) -> float:
+    if type(lag) is int and lag > 0:
+        return lag
+    if is_traced(lag):
+        raise TypeError("lag is part of a chain's structure, so it cannot be traced by JAX.")
+    arguments.real_array("lag", lag, 0, positive=True)
+    return np.asarray(lag).item()
+
+
+class Chain(Kernel, Labelled):
     """The data of a `MarkovChain`."""
 
     log_density: Callable[..., Any] = field(init=False)
@@ -36,16 +46,28 @@ class Chain(Kernel):
     _stored: Any = None
     _labels: Labels = static(default=None)
     _rounding: float = static(default=0.0)
+    _lag: float = static(default=1)
+    _left_out: tuple[Any, ...] = static(default=())
 
-    def __init__(self, matrix: Any, states: Iterable[Hashable] | None = None) -> None:
+    def __init__(self, matrix: Any, states: Iterable[Hashable] | None = None, *, lag: float = 1) -> None:
         matrix, labels, rounding = stochastic.square("matrix", matrix, states)
-        self._adopt(stochastic.stochastic(matrix, labels), labels, rounding)
+        totals = stochastic.row_sums(matrix, labels)
+        self._adopt(stochastic.rescaled(matrix, totals), labels, rounding)
+        self._set(_lag=_checked_lag(lag))
+        if is_traced(matrix):
+            self._once("_given", lambda: (matrix, totals))
 
     @classmethod
     def _of(cls, rows: Any, labels: Labels, rounding: float) -> Self:
         """A chain from rows that are known to be sound."""
         chain = object.__new__(cls)
         chain._adopt(rows, labels, rounding)
+        return chain
+
+    def _with(self, rows: Any, **changes: Any) -> Self:
+        """A chain like this one, with other rows that are known to be sound."""
+        chain = self._of(rows, self._labels, self._rounding)
+        chain._set(**{"_lag": self._lag, "_left_out": self._left_out} | changes)
         return chain
 
     def _adopt(self, rows: Any, labels: Labels, rounding: float) -> None:
@@ -56,45 +78,39 @@ class Chain(Kernel):
             self._set(_scope=get_opaque_trace_state())
 
     def replace(self, **changes: Any) -> Self:
-        """A copy with a new `matrix` or new `states`."""
-        if unknown := set(changes) - {"matrix", "states"}:
+        """A copy with a new `matrix`, `states` or `lag`."""
+        if unknown := set(changes) - {"matrix", "states", "lag"}:
             raise TypeError(
-                f"A MarkovChain has a matrix and states, and no {', '.join(sorted(unknown))}. "
+                f"A MarkovChain has a matrix, states and a lag, and no {', '.join(sorted(unknown))}. "
                 "To draw from it, use its simulate method or jaxmc.run."
             )
         labels = Labels(changes["states"]) if "states" in changes else self._labels
+        lag = _checked_lag(changes.get("lag", self._lag))
         if "matrix" in changes:
-            return type(self)(changes["matrix"], labels)  # type: ignore[arg-type]
+            return type(self)(changes["matrix"], labels, lag=lag)  # type: ignore[arg-type]
         if len(labels) != len(self._labels):
             raise ValueError(f"states has {len(labels)} labels, but the chain has {self.num_states} states.")
-        return self._of(self._stored, labels, self._rounding)
+        return self._with(self._stored, _labels=labels, _lag=lag)
 
     @property
     def matrix(self) -> Any:
         """The transition matrix: an array, a SciPy CSR array, or a LinearOperator if it also teleports."""
         rows = self._stored
         if not isinstance(rows, Sparse):
-            return rows
+            return fresh(rows)
         if rows.leave is None:
             return rows.entries.copy()
         return scipy.sparse.linalg.LinearOperator(rows.shape, rows.__matmul__, rows.T.__matmul__, dtype=float)
 
     @property
-    def states(self) -> Sequence[Any]:
-        """The labels, in the order of the rows."""
-        return self._labels.names
+    def lag(self) -> float:
+        """The time that a step takes. Every time that the chain reports is in this unit, not in steps."""
+        return self._lag
 
     @property
-    def num_states(self) -> int:
-        return len(self._labels)
-
-    def index(self, states: Any) -> Array:
-        """The index of a state, or the indices of a list of states."""
-        return self._labels.index(states)
-
-    def label(self, indices: Any) -> Any:
-        """The labels of an array of indices, such as the paths from `simulate`."""
-        return self._labels.of(indices)
+    def left_out(self) -> tuple[Any, ...]:
+        """The states that `fit(connected="largest")` left out."""
+        return self._left_out
 
     def _once(self, name: Hashable, compute: Callable[[], Any]) -> Any:
         """`compute()`, which is kept. A tracer is kept only if its scope is the one that made the chain."""
@@ -106,7 +122,7 @@ class Chain(Kernel):
             memory[name] = value
         return value
 
-    @remembered
+    @property
     def _rows(self) -> Any:
         """A float64 array, a `Sparse`, or a tracer."""
         rows = self._stored
@@ -116,8 +132,17 @@ class Chain(Kernel):
                 "Map over it: jax.vmap(lambda chain: ...)(chains)."
             )
         if isinstance(rows, jax.Array) and not is_traced(rows):
-            return stochastic.stochastic(*stochastic.square("matrix", rows, self._labels)[:2])
-        return rows
+            rows = self._rows_on_host
+        return rows[...] if isinstance(rows, np.ndarray) else rows  # See `fresh`.
+
+    @remembered
+    def _rows_on_host(self) -> np.ndarray:
+        return stochastic.stochastic(*stochastic.square("matrix", self._stored, self._labels)[:2])
+
+    @remembered
+    def _given(self) -> tuple[Array, Array]:
+        """A traced matrix before its rows were scaled, and their sums: NaN if it is not stochastic."""
+        return self._rows, jnp.ones_like(self._rows[0]) + 0 * constant(self._rows[0, 0])
 
     @remembered
     def _graph(self) -> Graph | Array:
@@ -166,17 +191,17 @@ class Chain(Kernel):
     def _as_dense(self, purpose: str) -> Self:
         """The same chain, with its matrix as an array."""
         matrix = self._dense(purpose)
-        return self if matrix is self._rows else self._of(matrix, self._labels, self._rounding)
+        return self._with(matrix) if isinstance(self._rows, Sparse) else self
 
     def _answer(self, value: Array, factor: Array = 1.0) -> Array:
         """`value` times a factor from `defined`, and NaN if a traced matrix was not stochastic."""
         if is_traced(self._rows):
-            factor = factor * defined(constant(self._rows[0, 0]) >= 0, ValueError)
+            factor = factor * defined(constant(self._given[1][0]) > 0, ValueError)
         with np.errstate(invalid="ignore"):
             return namespace(value).asarray(value)[()] * factor
 
     def _holds(self, fact: Array) -> Any:
         """A truth value, which is False if a traced matrix was not stochastic."""
         if is_traced(self._rows):
-            fact = fact & (constant(self._rows[0, 0]) >= 0)
+            fact = fact & (constant(self._given[1][0]) > 0)
         return fact if is_traced(fact) else bool(fact)

@@ -10,6 +10,8 @@ from jaxmc.finite import (
     equilibrium,
     evolution,
     fitting,
+    flux,
+    metastable,
     passage,
     sources,
     spectrum,
@@ -29,10 +31,12 @@ class MarkovChain(Chain):
         matrix: Row i holds the chances of moving from state i: an array, nested lists, a pandas table, or a
             SciPy sparse matrix, which stays sparse. Rounding in the rows' sums is removed.
         states: Labels, which then name states everywhere. By default a table's index, or 0, 1, 2, ...
+        lag: The time that a step takes. Hitting times, time scales and the like are multiplied by it.
     """
 
-    def __init__(self, matrix: Any, states: Iterable[Hashable] | None = None) -> None:
-        super().__init__(matrix, states)  # Written out, or the dataclass machinery would make its own.
+    def __init__(self, matrix: Any, states: Iterable[Hashable] | None = None, *, lag: float = 1) -> None:
+        # Written out, or the dataclass machinery would make its own.
+        super().__init__(matrix, states, lag=lag)
 
     __repr__ = display.text
     _repr_html_ = display.html
@@ -94,6 +98,9 @@ class MarkovChain(Chain):
     expected_visits = passage.expected_visits
     absorption_probabilities = passage.absorption_probabilities
     absorption_time = passage.absorption_time
+
+    metastable_sets = metastable.metastable_sets
+    reactive_flux = flux.reactive_flux
 
     simulate = walk.simulate
     prepare = walk.prepare

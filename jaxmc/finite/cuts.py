@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from jaxmc.core.arguments import is_traced
+from jaxmc.core.arguments import is_traced, namespace
 from jaxmc.core.module import Array
-from jaxmc.finite.backend import constant, defined, log, log_sum, namespace
+from jaxmc.finite.backend import constant, defined, dot, log, log_sum
 from jaxmc.finite.balance import reverse
 from jaxmc.finite.base import Chain
 from jaxmc.finite.equilibrium import stationary
@@ -25,7 +25,7 @@ def conductance(chain: Chain, states: Any) -> Array:
     # Flows both ways are equal. From the lighter side, no weight exceeds 1.
     lighter = inside == (constant(ours) <= constant(theirs))
     rows = chain._dense("A traced set", 2) if is_traced(lighter) else chain._rows
-    return xp.exp(xp.where(lighter, logs - least, -np.inf)) @ (rows @ ~lighter) * factor
+    return dot(xp.exp(xp.where(lighter, logs - least, -np.inf)), dot(rows, ~lighter)) * factor
 
 
 def bottleneck(chain: Chain) -> list[Any]:
@@ -52,7 +52,7 @@ def _best_cut(chain: Chain) -> Array:
     # Lazy, so that the eigenvalue of second largest modulus is the second largest.
     both = constant(chain._dense("A bottleneck", 20) + reverse(chain)._dense("A bottleneck")) / 4
     both = both + xp.eye(len(index), dtype=both.dtype) / 2
-    order = xp.argsort(leading(chain._of(both, chain._labels, chain._rounding), 2, True).right[:, 1].real)
+    order = xp.argsort(leading(chain._with(both), 2, True).right[:, 1].real)
     logs, both = logs[order], both[order[:, None], order]
     before, after = xp.logaddexp.accumulate(logs)[:-1], xp.logaddexp.accumulate(logs[::-1])[::-1][1:]
     beyond = xp.cumsum(both[:, ::-1], 1)[:, ::-1][:, 1:]

@@ -5,9 +5,11 @@ from typing import Any
 import numpy as np
 import scipy
 
+from jaxmc.core.arguments import is_traced, namespace
+from jaxmc.core.host import serial_blas
 from jaxmc.core.module import Array
-from jaxmc.finite import masses
-from jaxmc.finite.backend import constant, defined, log_sum, namespace
+from jaxmc.finite import masses, traced_masses
+from jaxmc.finite.backend import constant, defined, dot, log_sum
 from jaxmc.finite.base import Chain
 from jaxmc.finite.graph import Graph
 from jaxmc.finite.masses import Masses
@@ -24,7 +26,7 @@ RESCUED_CLASS = 3000
 
 
 def stationary(chain: Chain, *, log: bool = False) -> Array:
-    """The distribution that a step leaves unchanged, accurate in every component.
+    """The distribution that time leaves unchanged, accurate in every component.
 
     It is an error if there are several. `log=True` gives log masses, which do not underflow.
     """
@@ -62,7 +64,7 @@ def entropy_rate(chain: Chain) -> Array:
     if not isinstance(rows, Sparse):
         xp = namespace(rows)
         moves = xp.where(np.eye(len(rows), dtype=bool), 0, rows)
-        return law @ (_surprise(moves).sum(1) + _surprise_of_staying(rows.diagonal(), moves.sum(1)))
+        return dot(law, _surprise(moves).sum(1) + _surprise_of_staying(rows.diagonal(), moves.sum(1)))
     origin, destination = origins(rows.entries), rows.entries.indices
     moving = origin != destination
     origin, destination, stored = origin[moving], destination[moving], rows.entries.data[moving]
@@ -82,9 +84,9 @@ def asymptotic_variance(chain: Chain, values: Any) -> Array:
     law, values = stationary(chain), chain._labels.values("values", values)
     xp = namespace(law, values)
     defined(xp.isfinite(constant(values)).all(), lambda: ValueError("values must be finite."))
-    centred = values - law @ values
+    centred = values - dot(law, values)
     ahead = Stopping(chain, np.arange(len(law)) == constant(law).argmax()).accumulate_signed(centred)
-    return xp.maximum(law @ (centred * (2 * (ahead - law @ ahead) - centred)), 0)
+    return xp.maximum(dot(law, centred * (2 * (ahead - dot(law, ahead)) - centred)), 0)
 
 
 def class_masses(chain: Chain, exact_logs: bool) -> Masses:
@@ -93,6 +95,8 @@ def class_masses(chain: Chain, exact_logs: bool) -> Masses:
     def compute() -> Masses:
         if isinstance(chain._rows, Sparse):
             return _sparse_masses(chain, exact_logs)
+        if is_traced(chain._rows):
+            return traced_masses.dense(chain._rows, chain._given, exact_logs)
         return masses.dense(chain._dense("stationary", 4), chain._graph, exact_logs)
 
     return chain._once(("masses", exact_logs), compute)
@@ -103,10 +107,11 @@ def _sparse_masses(chain: Chain, exact_logs: bool) -> Masses:
     matrix, size = chain._rows.with_hub, chain.num_states
     logs, counts = np.where(closed, 0.0, -np.inf), np.bincount(label)
     members, ends = np.argsort(label, kind="stable"), np.cumsum(counts)
-    for k in np.unique(label[closed & (counts[label] > 1)]):
-        states = members[ends[k] - counts[k] : ends[k]]
-        found = _log_masses(matrix if len(counts) == 1 else matrix[states][:, states], exact_logs)
-        logs[states] = found - log_sum(found[states < size])
+    with serial_blas():
+        for k in np.unique(label[closed & (counts[label] > 1)]):
+            states = members[ends[k] - counts[k] : ends[k]]
+            found = _log_masses(matrix if len(counts) == 1 else matrix[states][:, states], exact_logs)
+            logs[states] = found - log_sum(found[states < size])
     return Masses(np.exp(logs[:size]), logs[:size], chain._classes.root.sum() == 1)
 
 

@@ -1,21 +1,22 @@
 """Where a chain is after some steps, and how fast it forgets its start."""
 
 import math
-from typing import Any
+from typing import Any, Unpack
 
 import jax.numpy as jnp
 import numpy as np
 
 from jaxmc.core import arguments
-from jaxmc.core.arguments import is_traced
+from jaxmc.core.arguments import is_traced, namespace
 from jaxmc.core.memory import check_fits
 from jaxmc.core.module import Array
 from jaxmc.finite import stochastic
-from jaxmc.finite.backend import constant, defined, log, namespace, numerical, put, repeat, when, while_any
+from jaxmc.finite.backend import constant, defined, dot, fresh, log, numerical, put, repeat, when, while_any
 from jaxmc.finite.base import Chain
+from jaxmc.finite.encoding import GAP
 from jaxmc.finite.equilibrium import stationary
-from jaxmc.finite.labels import Labels
-from jaxmc.finite.sequences import as_sequences
+from jaxmc.finite.labels import Labels, unmasked
+from jaxmc.finite.sequences import Layout, observe
 from jaxmc.finite.sparse import Sparse
 from jaxmc.finite.stochastic import compose
 from jaxmc.finite.structure import num_unit_eigenvalues
@@ -33,7 +34,7 @@ LEAST_EPS = 1e-12
 def total_variation(first: Any, second: Any) -> Array:
     """Half the sum of the absolute differences between distributions on the last axis."""
     xp = namespace(first, second)
-    first, second = xp.asarray(first, float), xp.asarray(second, float)
+    first, second = (xp.asarray(p if is_traced(p) else fresh(unmasked(p)), float) for p in (first, second))
     if not first.ndim or first.shape[-1:] != second.shape[-1:]:
         raise ValueError(
             f"The distributions must be equally long, but have shapes {first.shape} and {second.shape}."
@@ -55,22 +56,28 @@ def distribution(chain: Chain, start: Any, num_steps: int) -> Array:
     return chain._answer(_advance(rows, law, times=times))
 
 
-def log_likelihood(chain: Chain, paths: Any, *, start: Any = None) -> Array:
-    """The log probability of a path of states, or the sum for a list of paths.
+def log_likelihood(chain: Chain, paths: Any, *, start: Any = None, **layout: Unpack[Layout]) -> Array:
+    """The log probability of a path of states, or the sum over several, in any form that `fit` takes.
 
-    It is conditional on each first state, unless `start` gives their distribution.
+    Successive states are one step of the chain apart, and pairs that touch a gap are left out. It is
+    conditional on each first state, unless `start` gives their distribution.
     """
-    if is_traced(paths) or getattr(paths, "ndim", 1) == 2:
-        indices = [namespace(paths).atleast_2d(chain.index(paths))]
+    if is_traced(paths):
+        if layout:
+            raise TypeError(f"Traced paths are read as they are, and take no {', '.join(layout)}.")
+        block: Array = jnp.atleast_2d(chain.index(paths))
+        first, origin, destination = (
+            block[:, part].ravel() for part in (slice(1), slice(-1), slice(1, None))
+        )
     else:
-        indices = [
-            np.atleast_2d(chain.index(path)) for path in as_sequences(paths, chain._labels) if len(path)
-        ]
-    xp = namespace(chain._rows, indices)
-    first, origin, destination = (
-        namespace(indices).concatenate([block[:, part].ravel() for block in indices])
-        for part in (slice(1), slice(-1), slice(1, None))
-    )
+        seen = observe(paths, chain._labels, **layout)
+        first, (origin, destination) = seen.codes[seen.firsts()], seen.pairs(1)
+        if start is not None and (first == GAP).any():
+            raise ValueError(
+                "A path begins with a gap, so start does not give the chance of its first state."
+            )
+        first = first[first != GAP]
+    xp = namespace(chain._rows, first)
     rows = xp.asarray(chain._dense("A traced path", 2)) if xp is not np else chain._rows
     total = log(rows[origin, destination]).sum()
     if start is not None:
@@ -99,9 +106,9 @@ def distance_curve(chain: Chain, num_steps: int, start: Any = None, *, thin: int
 
 
 def mixing_time(chain: Chain, eps: float = 0.25, start: Any = None) -> Any:
-    """The least number of steps after which `distance` is at most `eps`, in O(log t) matrix products.
+    """The least number of steps after which `distance` is at most `eps`, times the chain's `lag`.
 
-    It is inf for a chain that is periodic or has several closed classes.
+    It takes O(log t) matrix products. It is inf for a chain that is periodic or has several closed classes.
     """
     eps = arguments.fraction("eps", eps)
     factor = defined(eps >= LEAST_EPS, lambda: ValueError(f"eps must be at least {LEAST_EPS}, but is {eps}."))
@@ -113,8 +120,8 @@ def mixing_time(chain: Chain, eps: float = 0.25, start: Any = None) -> Any:
     eps = namespace(mixes, eps).where(mixes, eps, 2)
     found = _mixing_time(*(None if value is None else constant(value) for value in (matrix, law, laws, eps)))
     if is_traced(found):
-        return chain._answer(jnp.where(mixes, found, jnp.inf), factor)
-    return int(found) if math.isfinite(found) else math.inf
+        return chain._answer(jnp.where(mixes, found, jnp.inf), factor * chain.lag)
+    return int(found) * chain.lag if math.isfinite(found) else math.inf
 
 
 def _binary(num_steps: Any) -> tuple[Array, Array]:
@@ -155,23 +162,29 @@ def _stride(chain: Chain, law: Array, num_steps: Any, count: int) -> tuple[Any, 
     """The cheaper way to take `num_steps` steps, `count` times: a matrix, and how often to apply it."""
     if is_traced(num_steps):
         return power(chain, num_steps), 1
-    rows, size, steps = chain._rows, chain.num_states, _whole(num_steps)
-    entries = 4 * rows.entries.nnz if isinstance(rows, Sparse) else size**2
-    stepping, squaring = steps * count * (entries + CALL), steps.bit_length() * (size**3 / 8 + 3 * CALL)
-    if squaring < min(stepping, MOST_WORK):
+    steps = _whole(num_steps)
+    if squares(chain, steps * count, steps.bit_length()):
         return power(chain, steps), 1
-    if stepping > MOST_WORK:
+    return chain._dense("A traced start", 2) if is_traced(law) else chain._rows, steps
+
+
+def squares(chain: Chain, num_steps: int, num_products: int) -> bool:
+    """Whether some products of dense matrices are cheaper than some steps of a distribution."""
+    rows, size = chain._rows, chain.num_states
+    entries = 4 * rows.entries.nnz if isinstance(rows, Sparse) else size**2
+    stepping, squaring = num_steps * (entries + CALL), num_products * (size**3 / 8 + 3 * CALL)
+    if min(stepping, squaring) > MOST_WORK:
         raise ValueError(
-            f"{steps * count:,} steps of a chain of {size:,} states would take hours. "
+            f"{num_steps:,} steps of a chain of {size:,} states would take hours. "
             "For the limit, use stationary."
         )
-    return chain._dense("A traced start", 2) if is_traced(law) else rows, steps
+    return squaring < stepping
 
 
 @numerical("times")
 def _advance(rows: Any, laws: Array, times: int) -> Array:
     laws = laws.astype(namespace(rows, laws).result_type(laws, getattr(rows, "dtype", float)))
-    laws = repeat(times, lambda _, laws: laws @ rows, laws)
+    laws = repeat(times, lambda _, laws: dot(laws, rows), laws)
     return laws / laws.sum(-1, keepdims=True)
 
 
@@ -203,7 +216,7 @@ def _mixing_time(matrix: Array, law: Array, starts: Array, eps: Array) -> Array:
 
     def unfinished(carry: Any) -> Array:
         level, square, _ = carry
-        return (level < limits.maxexp) & far(square if starts is None else starts @ square)
+        return (level < limits.maxexp) & far(square if starts is None else dot(starts, square))
 
     def climb(carry: Any) -> Any:
         (level, square, kept), go = carry, unfinished(carry)

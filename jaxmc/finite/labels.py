@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import numbers
+import re
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -12,7 +13,6 @@ import numpy as np
 
 from jaxmc.core.arguments import is_traced
 from jaxmc.core.module import Array
-from jaxmc.finite.backend import namespace
 
 
 class Labels:
@@ -25,12 +25,12 @@ class Labels:
         if isinstance(states, set | frozenset):
             raise TypeError("states must be in the order of the rows, but is a set. Pass a list.")
         states = states.names if isinstance(states, Labels) else states
-        names = states if isinstance(states, range) else tuple(_plain(states))
+        names = states if isinstance(states, range) else tuple(plain(states))
         counting = range(len(names))
-        plain = names == counting or all(type(name) is int and name == k for k, name in enumerate(names))
-        self.names: Sequence[Any] = counting if plain else tuple(names)
-        if self.names is not counting and len(self._indices) < len(names):
-            twice = next(name for index, name in enumerate(names) if self._indices[name] != index)
+        counts = names == counting or all(type(name) is int and name == k for k, name in enumerate(names))
+        self.names: Sequence[Any] = counting if counts else tuple(names)
+        if self.names is not counting and len(self.indices) < len(names):
+            twice = next(name for index, name in enumerate(names) if self.indices[name] != index)
             raise ValueError(f"states must be distinct, but {twice!r} appears more than once.")
 
     def __len__(self) -> int:
@@ -48,13 +48,11 @@ class Labels:
             with contextlib.suppress(
                 KeyError, TypeError
             ):  # A flat list of labels needs none of what follows.
-                return np.fromiter(map(self._indices.__getitem__, states), int, len(states))
+                return np.fromiter(map(self.indices.__getitem__, states), int, len(states))
         if is_traced(states):
-            states = jnp.asarray(states)
-            if self._numeric and not isinstance(self.names, range):
-                match = states[..., None] == jnp.asarray(self.names)
-                return jnp.where(match.any(-1), match.argmax(-1), -1)
-            return jnp.where((states >= 0) & (states < len(self)) & (states % 1 == 0), states, -1).astype(int)
+            return self._traced_index(jnp.asarray(states))
+        if np.ma.is_masked(states):
+            raise ValueError("A masked entry is not a state.")
         if isinstance(states, jax.Array | np.ndarray | np.generic):
             states = np.asarray(states)
             if states.dtype.kind in "iu" and (isinstance(self.names, range) or not self._numeric):
@@ -91,13 +89,15 @@ class Labels:
     def values(self, name: str, values: Any, missing: float | None = None) -> Array:
         """One number for each state, from a sequence in their order or a mapping from their labels."""
         if isinstance(values, Mapping) or hasattr(values, "reindex"):
-            given = {int(self.index(state)): value for state, value in values.items()}
+            given = {int(self.index(self._spelled(state))): value for state, value in values.items()}
+            if len(given) < len(values):
+                raise ValueError(f"{name} has several values for one state.")
             if missing is None and len(given) < len(self):
                 absent = next(index for index in range(len(self)) if index not in given)
                 raise ValueError(f"{name} has no value for state {self.names[absent]!r}.")
             values = [given.get(index, missing) for index in range(len(self))]
         try:
-            values = namespace(values).asarray(values, float)
+            values = jnp.asarray(values, float) if is_traced(values) else np.array(unmasked(values), float)
         except ValueError as error:
             raise ValueError(f"{name} must hold a number for each state, but is {values!r}.") from error
         if values.shape != (len(self),):
@@ -118,10 +118,34 @@ class Labels:
         """The labels of a vector of indices."""
         return [self.names[index] for index in np.asarray(indices).tolist()]
 
+    def _spelled(self, key: Any) -> Any:
+        """A key of a mapping, which as the header of a CSV file or in JSON has become text."""
+        return as_parsed(key) if self._find(key) is None and as_parsed(key) in self.indices else key
+
+    def _traced_index(self, states: jax.Array) -> jax.Array:
+        whole = not jnp.issubdtype(states.dtype, jnp.floating)
+        states = states.astype(int) if whole and states.dtype.itemsize < 4 else states
+        if isinstance(self.names, range) or not self._numeric:
+            known = (states >= 0) & (states < len(self)) & (states % 1 == 0)
+            return jnp.where(known, states.astype(int), -1)
+        # A label that the type cannot hold matches nothing, and neither do two that it cannot tell apart.
+        limits = np.iinfo(states.dtype) if whole else jnp.finfo(states.dtype)
+        held = [
+            isinstance(name, int | float)
+            and int(limits.min) <= name <= int(limits.max)
+            and not (whole and name % 1)
+            for name in self.names
+        ]
+        names = np.array(
+            [name if fits else 0 for name, fits in zip(self.names, held, strict=True)], states.dtype
+        )
+        match = (states[..., None] == names) & np.array(held)
+        return jnp.where(match.sum(-1) == 1, match.argmax(-1), -1)
+
     def _find(self, state: Any) -> int | None:
         state = state.item() if isinstance(state, np.generic) else state
-        if not isinstance(self.names, range) and _hashable(state) and state in self._indices:
-            return self._indices[state]
+        if not isinstance(self.names, range) and _hashable(state) and state in self.indices:
+            return self.indices[state]
         by_index = isinstance(self.names, range) or not self._numeric
         if by_index and isinstance(state, int | float) and state % 1 == 0 and 0 <= int(state) < len(self):
             return int(state)
@@ -132,7 +156,8 @@ class Labels:
         return ValueError(f"{state!r} is not a state of this chain. Its states are {shown}.")
 
     @functools.cached_property
-    def _indices(self) -> dict[Any, int]:
+    def indices(self) -> dict[Any, int]:
+        """The index of each label."""
         return {name: index for index, name in enumerate(self.names)}
 
     @functools.cached_property
@@ -141,51 +166,70 @@ class Labels:
 
     @functools.cached_property
     def _array(self) -> np.ndarray:
-        if set(map(type, self.names)) in ({int}, {str}, {float}, {bool}):
-            return np.array(self.names)
+        if len(types := set(map(type, self.names))) == 1 and types <= {int, str, float, bool}:
+            with contextlib.suppress(OverflowError):
+                return np.array(self.names, types.pop())
         return np.fromiter(self.names, object, len(self))
 
 
-def encode(values: Any, states: Iterable[Hashable] | None) -> tuple[np.ndarray, Labels]:
-    """Indices for a vector of labels. Unless `states` lists the labels, they are those seen, sorted."""
-    if isinstance(values, np.ndarray) and values.dtype.kind in "iu" and (span := _span(values)):
-        present = np.bincount(values[::16], minlength=span) > 0  # In long data, this part usually holds all.
-        present = present if present.all() else np.bincount(values) > 0
-        if states is None and present.all():
-            return values.astype(np.int32, copy=False), Labels(range(span))
-        seen, codes = np.flatnonzero(present).tolist(), (np.cumsum(present, dtype=np.int32) - 1)[values]
-    elif isinstance(values, np.ndarray) and values.dtype.kind in "biuf":
-        unique, inverse = np.unique(values, return_inverse=True)
-        seen, codes = unique.tolist(), inverse.astype(np.int32)
-    else:
-        values = _plain(values)
-        seen = list(dict.fromkeys(values))
-        if any(all(isinstance(name, kind) for name in seen) for kind in (str, numbers.Real)):
-            seen.sort()
-        index = {name: code for code, name in enumerate(seen)}
-        codes = np.fromiter(map(index.__getitem__, values), np.int32, len(values))
-    if any(name is None or (name == name) is not True for name in seen):
-        raise ValueError(
-            "A label is missing (None or NaN). Drop it, and split a sequence where it has a gap."
-        )
-    if states is None:
-        return codes, Labels(seen)
-    labels = Labels(states)
-    return labels.index(seen).astype(np.int32)[codes], labels
+class Labelled:
+    """What a chain in either kind of time tells of its states."""
+
+    _labels: Labels
+
+    @property
+    def states(self) -> Sequence[Any]:
+        """The labels, in the order of the rows."""
+        return self._labels.names
+
+    @property
+    def num_states(self) -> int:
+        return len(self._labels)
+
+    def index(self, states: Any) -> Array:
+        """The index of a state, or the indices of a list of states."""
+        return self._labels.index(states)
+
+    def label(self, indices: Any) -> Any:
+        """The labels of an array of indices, such as those from `simulate`."""
+        return self._labels.of(indices)
 
 
-def _span(integers: np.ndarray) -> int:
-    """The length of a table that these index, or 0 if there is none of about their own size."""
-    span = int(integers.max(initial=0)) + 1
-    fits = integers.dtype != np.uint64 and integers.min(initial=0) >= 0 and span <= 4 * integers.size
-    return span if fits else 0
+def is_gap(value: Any) -> bool:
+    """Whether this is None, NaN, NaT or pandas's NA."""
+    return value is None or (value == value) is not True
 
 
-def _plain(values: Any) -> list[Any]:
+def in_order(names: Iterable[Any]) -> list[Any]:
+    """Sorted if they are all strings or all numbers, and otherwise as they came."""
+    names = list(names)
+    sortable = any(all(isinstance(name, kind) for name in names) for kind in (str, numbers.Real))
+    return sorted(names) if sortable else names
+
+
+def as_parsed(label: Any) -> Any:
+    """What a reader of CSV files would make of this text: a number, a truth value, or the text stripped."""
+    if not isinstance(label, str):
+        return label
+    text = label.strip()
+    if re.fullmatch(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?", text):
+        return int(text) if text.lstrip("+-").isdigit() else float(text)
+    return {"true": True, "false": False}.get(text.lower(), text)
+
+
+def unmasked(values: Any) -> np.ndarray:
+    """An array with NaN for masked entries, where `np.asarray` would show what lies under the mask."""
+    return values.astype(float).filled(np.nan) if np.ma.is_masked(values) else np.asarray(values)
+
+
+def plain(values: Any) -> list[Any]:
     """As Python objects, so that labels print as they were typed."""
     if hasattr(values, "tolist"):
         values = values.tolist()
-    return [value.item() if isinstance(value, np.generic) else value for value in values]
+    values = list(values)
+    if any(issubclass(kind, np.generic | np.ndarray | jax.Array) for kind in set(map(type, values))):
+        return [value.tolist() if getattr(value, "ndim", None) == 0 else value for value in values]
+    return values
 
 
 def _hashable(value: Any) -> bool:

@@ -5,11 +5,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxmc.core.arguments import is_traced
+from jaxmc.core.arguments import is_traced, namespace
 from jaxmc.core.memory import check_fits
 from jaxmc.core.module import Array
 from jaxmc.finite import elimination
-from jaxmc.finite.backend import constant, defined, divide, namespace, numerical, put, reciprocal
+from jaxmc.finite.backend import constant, defined, divide, dot, numerical, put, reciprocal
 from jaxmc.finite.balance import reverse
 from jaxmc.finite.base import Chain
 from jaxmc.finite.equilibrium import class_masses, stationary
@@ -22,10 +22,10 @@ def hitting_probability(chain: Chain, target: Any, *, avoid: Any = None) -> Arra
 
     Each is a state, a list of states, or a boolean mask.
     """
-    target, factor = _states(chain, "target", target)
+    target, factor = state_set(chain, "target", target)
     stop = target
     if avoid is not None:
-        avoid, known = _states(chain, "avoid", avoid)
+        avoid, known = state_set(chain, "avoid", avoid)
         apart = defined(
             ~(avoid & target).any(), lambda: ValueError("The two sets of states must not overlap.")
         )
@@ -44,16 +44,16 @@ def committor(chain: Chain, source: Any, target: Any, *, forward: bool = True) -
 
 
 def hitting_time(chain: Chain, target: Any) -> Array:
-    """From each state, the mean number of steps to reach `target`: 0 in it, inf if it may never come."""
-    target, factor = _states(chain, "target", target)
+    """From each state, the mean time to reach `target`: 0 in it, inf if it may never come."""
+    target, factor = state_set(chain, "target", target)
     stopping = Stopping(chain, target)
     times = stopping.accumulate(np.ones(chain.num_states))
-    return chain._answer(namespace(times).where(stopping.doomed, np.inf, times), factor)
+    return chain._answer(namespace(times).where(stopping.doomed, np.inf, times), factor * chain.lag)
 
 
 def return_time(chain: Chain) -> Array:
-    """For each state, the mean number of steps to come back to it: inf for a transient state."""
-    return chain._answer(reciprocal(class_masses(chain, exact_logs=False).mass))
+    """For each state, the mean time to come back to it: inf for a transient state."""
+    return chain._answer(reciprocal(class_masses(chain, exact_logs=False).mass), chain.lag)
 
 
 def mean_first_passage(chain: Chain) -> Array:
@@ -66,8 +66,8 @@ def mean_first_passage(chain: Chain) -> Array:
             law, (visits, times) = _around_heaviest(chain)
             gained, lost = times[:, None] + visits.diagonal() / law, times + visits / law
             if (lost < (1 - 1e-3) * gained).sum() == len(law) * (len(law) - 1) and np.isfinite(gained).all():
-                return put(gained - lost, np.diag_indices(len(law)), 0)
-    return chain._answer(_all_times(matrix, np.ones(len(matrix), matrix.dtype)))
+                return put((gained - lost) * chain.lag, np.diag_indices(len(law)), 0)
+    return chain._answer(_all_times(matrix, np.ones(len(matrix), matrix.dtype)), chain.lag)
 
 
 def kemeny(chain: Chain) -> Array:
@@ -76,7 +76,7 @@ def kemeny(chain: Chain) -> Array:
     law, (visits, times) = _around_heaviest(chain)
     xp = namespace(law)
     # The trace of the group inverse. Transient states add to it, and are never visited again.
-    return xp.where(chain._classes.closed, visits.diagonal(), 0).sum() - law @ times
+    return (xp.where(chain._classes.closed, visits.diagonal(), 0).sum() - dot(law, times)) * chain.lag
 
 
 def fundamental_matrix(chain: Chain) -> Array:
@@ -91,7 +91,7 @@ def fundamental_matrix(chain: Chain) -> Array:
         return expected_visits(chain, closed)[np.ix_(~closed, ~closed)]
     law, (visits, times) = _around_heaviest(chain)
     deviation = visits - times[:, None] * law
-    return (deviation - law @ deviation + law) * defined(closed.all(), ValueError)
+    return (deviation - dot(law, deviation) + law) * defined(closed.all(), ValueError)
 
 
 def expected_visits(chain: Chain, target: Any) -> Array:
@@ -100,7 +100,7 @@ def expected_visits(chain: Chain, target: Any) -> Array:
     The start counts as a visit. It is an error if `target` may never be reached.
     """
     chain = chain._as_dense("expected_visits")
-    target, factor = _states(chain, "target", target)
+    target, factor = state_set(chain, "target", target)
     stopping = Stopping(chain, target)
     factor = factor * _always_ends(chain, stopping, "target")
     return chain._answer(stopping.accumulate_signed(np.eye(chain.num_states)), factor)
@@ -121,12 +121,13 @@ def absorption_probabilities(chain: Chain, absorbing: Any = None) -> Array:
 
 
 def absorption_time(chain: Chain, absorbing: Any = None) -> Array:
-    """From each transient state, the mean number of steps to enter a closed class, or `absorbing`."""
+    """From each transient state, the mean time to enter a closed class, or `absorbing`."""
     stop, _, _ = _ends(chain, absorbing)
     return hitting_time(chain, stop)[~stop]
 
 
-def _states(chain: Chain, name: str, states: Any) -> tuple[Array, Array]:
+def state_set(chain: Chain, name: str, states: Any) -> tuple[Array, Array]:
+    """A mask of at least one state, and a factor from `defined`."""
     mask = chain._labels.mask(name, states)
     return mask, defined(mask.any(), lambda: ValueError(f"{name} must hold at least one state."))
 
@@ -147,7 +148,7 @@ def _ends(chain: Chain, absorbing: Any) -> tuple[np.ndarray, np.ndarray, np.ndar
         return closed, label, np.sort(label[root])
     if is_traced(absorbing):
         raise TypeError("absorbing sets the shape of the result, so it cannot be traced by JAX.")
-    stop = _states(chain, "absorbing", absorbing)[0]
+    stop = state_set(chain, "absorbing", absorbing)[0]
     is_mask = np.asarray(absorbing, object).size == len(stop) > stop.sum()
     return stop, np.arange(len(stop)), np.flatnonzero(stop) if is_mask else np.ravel(chain.index(absorbing))
 

@@ -38,7 +38,13 @@ class Sparse:
 
     def __matmul__(self, columns: np.ndarray) -> np.ndarray:
         product = self.entries @ columns
-        return product if self.leave is None else product + np.multiply.outer(self.leave, self.land @ columns)
+        return (
+            product if self.leave is None else product + np.multiply.outer(self.leave, self._landed(columns))
+        )
+
+    def _landed(self, columns: np.ndarray) -> np.ndarray:
+        """land @ columns, without BLAS. On a busy machine each call would wait for its threads."""
+        return np.einsum("i,i...", self.land, columns)
 
     def __rmatmul__(self, rows: np.ndarray) -> np.ndarray:
         return (self.T @ rows.T).T if self.leave is not None else rows @ self.entries
@@ -67,6 +73,11 @@ class Sparse:
         """The whole matrix, if there is room for as many `copies` as `purpose` needs."""
         check_dense(purpose, len(self), copies)
         return self.entries.toarray() + (0 if self.leave is None else np.outer(self.leave, self.land))
+
+
+def is_sparse(matrix: Any) -> bool:
+    """Whether it is one of SciPy's sparse matrices. To ask SciPy would import them, which is slow."""
+    return hasattr(matrix, "tocsr")
 
 
 def check_dense(purpose: str, size: int, copies: int) -> None:

@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxmc.core import arguments
-from jaxmc.core.arguments import is_traced
+from jaxmc.core.arguments import is_traced, namespace
+from jaxmc.core.host import serial_blas
 from jaxmc.core.module import Array
-from jaxmc.finite import eigen, sparse_eigen
-from jaxmc.finite.backend import AccuracyWarning, constant, defined, namespace, put, reciprocal
+from jaxmc.finite import eigen, sparse_eigen, sparse_gap
+from jaxmc.finite.backend import AccuracyWarning, constant, defined, dot, log_sum, put, reciprocal
 from jaxmc.finite.balance import potential, reverse
 from jaxmc.finite.base import Chain
 from jaxmc.finite.eigen import Shape, Spectrum
@@ -85,7 +86,7 @@ def perron_frobenius(chain: Chain, within: Any = None) -> Eigenpairs:
     inside, found = _confined(chain, within, vectors=True)
     right, left = found.right[:-1, 1].real * inside, found.left[1, :-1].real * inside
     left = left / left.sum()
-    return Eigenpairs(found.values[1].real, right / (left @ right), left)
+    return Eigenpairs(found.values[1].real, right / dot(left, right), left)
 
 
 def spectral_radius(chain: Chain, within: Any = None) -> Array:
@@ -108,18 +109,20 @@ def spectral_gap(chain: Chain) -> Array:
     num_unit = num_unit_eigenvalues(chain)
     if chain.num_states == 1 or (not is_traced(num_unit) and num_unit > 1):
         return chain._answer(float(chain.num_states == 1))
-    return leading(chain, 2).gaps[1]
+    gap = chain._once("gap", lambda: _short_gap(chain))
+    return leading(chain, 2).gaps[1] if gap is None else np.float64(gap)
 
 
 def relaxation_time(chain: Chain) -> Array:
-    """1 / `spectral_gap`."""
-    return reciprocal(spectral_gap(chain))
+    """`lag` / `spectral_gap`."""
+    return chain.lag * reciprocal(spectral_gap(chain))
 
 
-def implied_timescales(chain: Chain, k: int | None = None, *, lag: float = 1) -> Array:
-    """-lag / log |λ| for the `k` eigenvalues after the first, or for all. `lag` is the time of one step."""
+def implied_timescales(chain: Chain, k: int | None = None, *, lag: float | None = None) -> Array:
+    """-lag / log |λ| for the `k` eigenvalues after the first, or for all. By default `lag` is the chain's."""
     count = _count(chain, None if k is None else arguments.count("k", k) + 1)
-    return arguments.real_array("lag", lag, 0, positive=True) * _timescale(leading(chain, count).gaps[1:])
+    lag = chain.lag if lag is None else arguments.real_array("lag", lag, 0, positive=True)
+    return lag * _timescale(leading(chain, count).gaps[1:])
 
 
 def mixing_time_bounds(chain: Chain, eps: float = 0.25) -> Bounds:
@@ -134,7 +137,7 @@ def mixing_time_bounds(chain: Chain, eps: float = 0.25) -> Bounds:
     backward, xp = reverse(chain), namespace(lower, eps)
     if is_traced(chain._rows) or not potential(chain)[1].all():
         both = compose(chain._dense("mixing_time_bounds"), backward._dense("mixing_time_bounds"))
-        upper = 2 * _timescale(spectral_gap(chain._of(both, chain._labels, chain._rounding)))
+        upper = 2 * _timescale(spectral_gap(chain._with(both)))
     least = class_masses(chain, exact_logs=True).log_mass.min()
     spans = xp.maximum(-xp.log(2 * eps), 0), xp.maximum(-xp.log(2 * eps) - least / 2, 0)
     with np.errstate(invalid="ignore"):
@@ -142,7 +145,7 @@ def mixing_time_bounds(chain: Chain, eps: float = 0.25) -> Bounds:
             xp.where(time == np.inf, np.inf, time * span)
             for time, span in zip((lower, upper), spans, strict=True)
         )
-    return Bounds(chain._answer(lower, factor), chain._answer(upper + 1, factor))
+    return Bounds(*(chain._answer(bound, factor * chain.lag) for bound in (lower, upper + 1)))
 
 
 def leading(chain: Chain, count: int, vectors: bool = False) -> Spectrum:
@@ -150,7 +153,8 @@ def leading(chain: Chain, count: int, vectors: bool = False) -> Spectrum:
 
     def compute() -> Spectrum:
         if isinstance(chain._rows, Sparse) and chain.num_states > max(DENSE_STATES, 10 * count):
-            found = _sparse(chain, count)
+            with serial_blas():
+                found = _sparse(chain, count)
             if chain.num_states > 2 * DENSE_STATES or (found.errors <= TOLERANCE[8]).all():
                 return found
         matrix = chain._dense("This part of the spectrum", 16 if vectors else 8)
@@ -168,13 +172,37 @@ def leading(chain: Chain, count: int, vectors: bool = False) -> Spectrum:
     return found._replace(values=chain._answer(found.values, factor), gaps=chain._answer(found.gaps, factor))
 
 
+def _short_gap(chain: Chain) -> float | None:
+    rows = chain._rows
+    if not isinstance(rows, Sparse) or chain.num_states <= DENSE_STATES:
+        return None
+    if rows.leave is not None:
+        return sparse_gap.of_teleports(rows)
+    logs = _balanced_logs(chain)
+    with serial_blas():
+        return None if logs is None else sparse_gap.of_reversible(rows, logs)
+
+
+def _balanced_logs(chain: Chain) -> np.ndarray | None:
+    """The log stationary law of a sparse chain that is irreducible and reversible, with no linear solve."""
+    if (
+        chain._rows.leave is not None
+        or chain._classes.label.any()
+        or not (found := potential(chain))[1].all()
+    ):
+        return None
+    return found[0] - log_sum(found[0])
+
+
 def _sparse(chain: Chain, count: int) -> Spectrum:
     rows, (label, closed, root) = chain._rows, chain._classes
-    mass, logs, _ = class_masses(chain, exact_logs=False)
-    real = rows.leave is None and potential(chain)[1].all()
-    if real and not label.any():
+    if (logs := _balanced_logs(chain)) is not None:
         found = sparse_eigen.reversible(rows, logs, count)
     else:
+        mass, real = (
+            class_masses(chain, exact_logs=False).mass,
+            rows.leave is None and potential(chain)[1].all(),
+        )
         ends = label[:, None] == np.sort(label[root])[:count]
         absorbed = np.ones(ends.shape) if root.sum() == 1 else Stopping(chain, closed).chances(ends)
         if ends.shape[1] == count:
@@ -192,7 +220,7 @@ def _confined(chain: Chain, within: Any, vectors: bool) -> tuple[Array, Spectrum
     xp = namespace(inside, matrix)
     factor = defined(inside.any(), lambda: ValueError("within must hold at least one state."))
     kept = xp.pad(xp.where(inside[:, None] & inside, matrix, 0), (0, 1))
-    kept = put(kept, (slice(None), -1), xp.append(xp.where(inside, matrix @ ~inside, 1), 1))
+    kept = put(kept, (slice(None), -1), xp.append(xp.where(inside, dot(matrix, ~inside), 1), 1))
     confined = Chain(kept * factor)
     if vectors:
         leaks = confined._classes.root.sum() == 1

@@ -3,15 +3,17 @@
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import scipy
 
-from jaxmc.core.arguments import is_traced
+from jaxmc.core.arguments import is_traced, namespace
 from jaxmc.core.module import Array
-from jaxmc.finite.backend import constant, defined, namespace, when
-from jaxmc.finite.labels import Labels
-from jaxmc.finite.sparse import Sparse, origins, with_data
+from jaxmc.finite import tables
+from jaxmc.finite.backend import constant, defined, dot, when
+from jaxmc.finite.labels import Labels, unmasked
+from jaxmc.finite.sparse import Sparse, is_sparse, origins, with_data
 
 SUM_ERROR = 1e-5
 """How far any row's sum may be from 1. It covers float32."""
@@ -23,15 +25,18 @@ TYPED_ERROR, MOST_TYPED_ERROR = 5e-4, 5e-3
 """The same for a row typed with three to five decimals: for each entry, and for the row."""
 
 
-def square(name: str, matrix: Any, states: Any) -> tuple[Any, Labels, float]:
-    """A square array or CSR array with no negative entry, its labels, and the rounding error of its type."""
-    if hasattr(matrix, "columns") and hasattr(matrix, "reindex"):
-        matrix, states = _aligned(name, matrix, states)
+def square(name: str, matrix: Any, states: Any, signed: bool = False) -> tuple[Any, Labels, float]:
+    """A square array or CSR array, its labels, and the rounding error of its type.
+
+    Unless it is `signed`, its entries must be finite and not negative.
+    """
+    if tables.is_labelled(matrix):
+        matrix, states = tables.aligned(name, matrix, states)
     if is_traced(matrix):
         matrix = jnp.asarray(matrix)
-    elif not scipy.sparse.issparse(matrix):
+    elif not is_sparse(matrix):
         try:
-            matrix = np.asarray(matrix)
+            matrix = unmasked(matrix)
             matrix = matrix.astype(float) if matrix.dtype == object else matrix
         except (TypeError, ValueError) as error:
             raise ValueError(f"{name} must be a square table of numbers, in rows of equal length.") from error
@@ -46,45 +51,64 @@ def square(name: str, matrix: Any, states: Any) -> tuple[Any, Labels, float]:
         raise ValueError(f"states has {len(labels)} labels, but {name} has {size} rows.")
 
     rounding = float(jnp.finfo(matrix.dtype if jnp.issubdtype(matrix.dtype, jnp.floating) else float).eps)
-    if scipy.sparse.issparse(matrix):
-        matrix = scipy.sparse.csr_array(matrix, dtype=float, copy=True)
+    if is_sparse(matrix):
+        if matrix.format == "coo":  # SciPy would add up repeated entries in their own type, which can wrap.
+            matrix = scipy.sparse.coo_array((matrix.data.astype(float), matrix.coords), matrix.shape)
+        matrix = scipy.sparse.csr_array(matrix.tocsr(), dtype=float, copy=True)
         matrix.sum_duplicates()
+        if signed:
+            return matrix, labels, rounding
         rows, columns = origins(matrix), matrix.indices
         data = not_negative(name, matrix.data, rounding, lambda k: labels.listed([rows[k], columns[k]]))
         return with_data(matrix, data), labels, rounding
-    if is_traced(matrix):  # `scaled` checks the signs, in the same pass as its division.
+    if is_traced(matrix):  # The signs are checked with the sums.
         return matrix.astype(jnp.result_type(matrix, 0.0, jnp.float32)), labels, rounding
     matrix = matrix.astype(float, copy=False)
+    if signed:
+        return matrix, labels, rounding
     return not_negative(name, matrix, rounding, lambda k: labels.listed(divmod(k, size))), labels, rounding
 
 
 def stochastic(matrix: Any, labels: Labels) -> Any:
     """A matrix from `square`, as a chain's rows. Under a trace it is all NaN if a row is wrong."""
+    return rescaled(matrix, row_sums(matrix, labels))
+
+
+def row_sums(matrix: Any, labels: Labels) -> Array:
+    """Those of a matrix from `square`, which must be 1 but for rounding. Under a trace, NaN if one is not."""
     totals = matrix.sum(1)
-    known, known_totals = (
-        (matrix, totals) if scipy.sparse.issparse(matrix) else (constant(matrix), constant(totals))
-    )
+    known, known_totals = (matrix, totals) if is_sparse(matrix) else (constant(matrix), constant(totals))
     sound = _sums_to_one(known, known_totals)
-    return scaled(
-        matrix,
-        totals * defined(sound.all(), lambda: ValueError(_diagnosis(known, known_totals, sound, labels))),
-    )
+    if not is_traced(sound):
+        defined(sound, lambda: ValueError(_diagnosis(known, known_totals, sound, labels)))
+    return totals * _sign_checked(known, sound) if is_traced(matrix) else totals
 
 
 def scaled(matrix: Any, totals: Array) -> Any:
     """A chain's rows, from a matrix and its row sums."""
-    if scipy.sparse.issparse(matrix):
+    if is_traced(matrix):
+        totals = totals * _sign_checked(constant(matrix), abs(constant(totals)) < np.inf)
+    return rescaled(matrix, totals)
+
+
+def rescaled(matrix: Any, totals: Array) -> Any:
+    """The same, where both have been checked."""
+    if is_sparse(matrix):
         return Sparse(with_data(matrix, matrix.data / totals[origins(matrix)]))
-    if not is_traced(matrix):
-        return matrix / totals[:, None]
-    known = constant(matrix)
-    sound = (known.min() >= -ROUNDINGS * jnp.finfo(known.dtype).eps) & jnp.isfinite(totals).all()
-    return (matrix - jnp.minimum(known, 0)) / (totals * defined(sound, ValueError))[:, None]
+    if is_traced(matrix):
+        matrix = matrix - jnp.minimum(jax.lax.stop_gradient(matrix), 0)
+    return matrix / totals[..., None]
+
+
+def _sign_checked(matrix: Array, sound: Array) -> Array:
+    """A factor from `defined`, for a traced matrix: whether all rows are `sound` and no entry is negative."""
+    sound = sound & (matrix.min(1) >= -ROUNDINGS * jnp.finfo(matrix.dtype).eps)
+    return defined(sound.all(), lambda: ValueError("The matrix must be finite and not negative."))
 
 
 def compose(first: Array, second: Array) -> Array:
     """One after the other. Rows are rescaled, since squaring would double their rounding error each time."""
-    product = first @ second
+    product = dot(first, second)
     return product / product.sum(-1, keepdims=True)
 
 
@@ -127,11 +151,11 @@ def _sums_to_one(rows: Any, totals: Array) -> Array:
     xp, error = namespace(totals), abs(totals - 1)
 
     def typed() -> Array:
-        digits = (rows.data if scipy.sparse.issparse(rows) else rows) * 1e5
+        digits = (rows.data if is_sparse(rows) else rows) * 1e5
         long = abs(digits - xp.round(digits)) > 2e-7 * digits  # float32 keeps a typed decimal this closely.
-        short = (with_data(rows, long) if scipy.sparse.issparse(rows) else long).sum(1) == 0
-        allowed = xp.minimum(TYPED_ERROR * (rows > 0).sum(1), MOST_TYPED_ERROR)
-        return error <= SUM_ERROR + short * allowed
+        each = xp.where(long, -np.inf, TYPED_ERROR * (digits > 0))  # One long entry forfeits the allowance.
+        allowed = (with_data(rows, each) if is_sparse(rows) else each).sum(1)
+        return error <= SUM_ERROR + xp.clip(allowed, 0, MOST_TYPED_ERROR)
 
     return when((error > SUM_ERROR).any(), typed, lambda: error <= SUM_ERROR)
 
@@ -139,10 +163,8 @@ def _sums_to_one(rows: Any, totals: Array) -> Array:
 def _diagnosis(matrix: Any, totals: np.ndarray, sound: np.ndarray, labels: Labels) -> str:
     row = int(sound.argmin())
     found = f"Row {labels.names[row]!r} of matrix sums to {totals[row]:.10g}, but each row must sum to 1. "
-    values = matrix.data if scipy.sparse.issparse(matrix) else matrix
-    if _sums_to_one(
-        scipy.sparse.csr_array(matrix.T) if scipy.sparse.issparse(matrix) else matrix.T, matrix.sum(0)
-    ).all():
+    values = matrix.data if is_sparse(matrix) else matrix
+    if _sums_to_one(scipy.sparse.csr_array(matrix.T) if is_sparse(matrix) else matrix.T, matrix.sum(0)).all():
         return found + "The columns do: use MarkovChain(matrix.T)."
     if np.allclose(totals, 100, rtol=MOST_TYPED_ERROR):
         return found + "These look like percentages: use MarkovChain.from_weights(matrix)."
@@ -151,24 +173,3 @@ def _diagnosis(matrix: Any, totals: np.ndarray, sound: np.ndarray, labels: Label
     if (values % 1 == 0).all():
         return found + "These look like counts: use MarkovChain.from_weights(matrix)."
     return found + "Correct the row, or scale every row with MarkovChain.from_weights(matrix)."
-
-
-def _aligned(name: str, table: Any, states: Any) -> tuple[np.ndarray, list[Any]]:
-    """A pandas table's numbers, with rows and columns in one order."""
-    rows, columns = Labels(table.index).names, Labels(table.columns).names
-    apart = len(rows) == len(columns) and set(rows).isdisjoint(columns)
-    if apart and isinstance(rows, range):
-        table, rows = table.set_axis(table.columns), columns  # Only the columns were named.
-    elif apart and isinstance(columns, range):
-        table, columns = table.set_axis(table.index, axis=1), rows
-    if unmatched := set(rows) ^ set(columns):
-        raise ValueError(
-            f"The rows and columns of {name} must have the same labels, but only one of them has "
-            f"{sorted(unmatched, key=repr)[:8]}. Add the missing ones with reindex(..., fill_value=0)."
-        )
-    order = list(rows if states is None else states)
-    if set(order) != set(rows):
-        if not isinstance(rows, range):
-            raise ValueError(f"states must be the labels of {name}, in any order, but is {order[:8]}.")
-        return table.reindex(columns=table.index).to_numpy(), order
-    return table.reindex(index=order, columns=order).to_numpy(), order

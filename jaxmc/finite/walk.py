@@ -8,14 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmc.core import arguments
-from jaxmc.core.arguments import is_traced
+from jaxmc.core.arguments import is_traced, namespace
 from jaxmc.core.kernel import Kernel
 from jaxmc.core.memory import check_fits
 from jaxmc.core.module import Array, Module, PyTree, static
 from jaxmc.core.noise import Noise, scramble, step_key
 from jaxmc.core.state import Info, State
 from jaxmc.finite import stochastic
-from jaxmc.finite.backend import constant, namespace
+from jaxmc.finite.backend import constant, on_host
 from jaxmc.finite.base import Chain
 from jaxmc.finite.sparse import Sparse
 
@@ -89,11 +89,23 @@ def simulate(chain: Chain, start: Any, *, key: jax.Array, num_steps: int, num_ch
     words, num_steps = arguments.key_words(key), arguments.count("num_steps", num_steps)
     num_chains = arguments.count("num_chains", num_chains)
     check_fits("These paths", 12 * num_steps * num_chains, "Use jaxmc.run with thin= or record=.")
+    return _simulate(_walk(chain), _starts(chain, start, num_chains), words, num_steps, num_chains)
+
+
+def first_states(chain: Chain, start: Any, key: jax.Array, num_chains: int) -> Array:
+    """A state index for each chain, from a state or a distribution."""
+    starts = _starts(chain, start, num_chains)
+    if not isinstance(starts, Table):
+        return starts
+    bits = jax.random.bits(key, (2, num_chains), jnp.uint32)
+    return jax.tree.map(jnp.asarray, starts).draw(jnp.zeros(num_chains, jnp.int32), bits)
+
+
+def _starts(chain: Chain, start: Any, num_chains: int) -> Any:
+    """Indices, or a table to draw them from."""
     if chain._labels.is_one(start):
-        starts = namespace(start).full(num_chains, chain.index(start), np.int32)
-    else:
-        starts = _dense_table(stochastic.distribution("start", start, chain._labels)[None])
-    return _simulate(_walk(chain), starts, words, num_steps, num_chains)
+        return namespace(start).full(num_chains, chain.index(start), np.int32)
+    return _dense_table(stochastic.distribution("start", start, chain._labels)[None])
 
 
 def paths_from(chain: Chain, starts: np.ndarray, key: jax.Array, num_steps: int) -> jax.Array:
@@ -113,7 +125,7 @@ def init(chain: Chain, position: Any) -> State:
 
 def evaluate(chain: Chain, free: Array) -> State:
     """The state at an index."""
-    return state_at(free, chain.num_states)
+    return init(chain, free)
 
 
 def step(chain: Chain, state: State, key: jax.Array) -> tuple[State, Info]:
@@ -131,9 +143,8 @@ def state_at(index: Array, size: int) -> State:
         raise TypeError(
             f"A chain's position must be one state, but has dtype {index.dtype} and shape {index.shape}."
         )
-    return State(
-        index.astype(jnp.int32), jnp.where((index >= 0) & (index < size), 0, -jnp.inf).astype(jnp.float32)
-    )
+    known = (index == (narrow := index.astype(jnp.int32))) & (narrow >= 0) & (narrow < size)
+    return State(jnp.where(known, narrow, -1), jnp.where(known, 0, -jnp.inf).astype(jnp.float32))
 
 
 def _moved(state: State, later: Array, size: int) -> tuple[State, Info]:
@@ -183,7 +194,7 @@ def _dense_table(rows: Array) -> Table:
     if not is_traced(rows):
         return Table(None, _dense_slots(rows), rows.shape[1])
     shape = jax.ShapeDtypeStruct((rows.size, 3), jnp.uint32)
-    return Table(None, jax.pure_callback(_dense_slots, shape, rows, vmap_method="expand_dims"), rows.shape[1])
+    return Table(None, on_host(_dense_slots, shape, rows), rows.shape[1])
 
 
 def _dense_slots(rows: Any) -> np.ndarray:

@@ -14,7 +14,7 @@ import scipy
 
 from jaxmc.adapt.window import flatten_chains
 from jaxmc.core.arguments import is_traced, tree_size
-from jaxmc.core.callbacks import as_bytes, from_bytes
+from jaxmc.core.callbacks import as_words, read_on_host
 from jaxmc.core.host import is_tracing
 from jaxmc.core.kernel import Kernel
 from jaxmc.core.memory import check_fits
@@ -158,9 +158,9 @@ class _Listing:
             shape = jax.ShapeDtypeStruct(rows.shape, np.int32)
             dtypes = jax.tree.map(lambda leaf: leaf.dtype, positions)
             columns = jax.pure_callback(
-                lambda words: self._find(jax.tree.map(from_bytes, words, dtypes)),
+                lambda words: self._find(jax.tree.map(read_on_host, words, dtypes)),
                 shape,
-                jax.tree.map(as_bytes, positions),
+                jax.tree.map(as_words, positions),
                 vmap_method="sequential",
             )
         else:
