@@ -7,7 +7,6 @@ chain after another on each core, and on an accelerator under vmap.
 
 import argparse
 
-import blackjax
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -39,6 +38,8 @@ def ours(key, signed):
 
 
 def theirs(over, key, signed):
+    import blackjax  # It starts JAX's backend, after which the number of devices is fixed.
+
     def target(slopes):
         return log_density(slopes, signed)
 

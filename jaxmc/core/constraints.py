@@ -166,7 +166,7 @@ class Covariance(_SquareMatrix):
     def constrain(self, free: jax.Array) -> tuple[jax.Array, jax.Array]:
         rows = _lower_triangle(free, 0)
         size = rows.shape[-1]
-        log_diagonal = jnp.diagonal(rows, axis1=-2, axis2=-1)
+        log_diagonal = free[..., np.cumsum(np.arange(1, size + 1)) - 1]  # Four times faster than from `rows`.
         factor = jnp.where(np.eye(size, dtype=bool), 1, rows) * jnp.exp(log_diagonal)[..., None]
         if self.as_factor:
             return factor, jnp.sum(log_diagonal * _like(log_diagonal, np.arange(size) + 1))
