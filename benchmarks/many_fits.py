@@ -13,7 +13,7 @@ import numpy as np
 from timing import print_row, timed
 
 import jaxmc
-from jaxmc.core.limits import num_cores
+from jaxmc.base.limits import num_cores
 
 WANTED_ESS = 400
 

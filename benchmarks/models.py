@@ -23,7 +23,7 @@ import numpy as np
 from timing import add_nutpie_option, print_row, python_for, timed
 
 sys.path.append(str(Path(__file__).resolve().parents[1]))
-from jaxmc.core.limits import num_cores
+from jaxmc.base.limits import num_cores
 from jaxmc.interop.numpyro import sample_numpyro
 from jaxmc.interop.pymc import sample_pymc
 from tests.interop.models import dataset, numpyro_model, pymc_model

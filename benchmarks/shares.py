@@ -13,9 +13,9 @@ from targets import TARGETS
 from timing import best_of, print_row, timed
 
 import jaxmc
-from jaxmc.core.host import outermost_jit
-from jaxmc.inference.attempt import Attempt
-from jaxmc.inference.ensemble import Ensemble
+from jaxmc.base.host import outermost_jit
+from jaxmc.sampling.attempt import Attempt
+from jaxmc.sampling.ensemble import Ensemble
 
 REPEATS = 100
 

@@ -6,7 +6,7 @@ import textwrap
 from pathlib import Path
 
 import jaxmc
-from jaxmc.core.module import Module
+from jaxmc.base.module import Module
 
 PAGE = Path(__file__).with_name("api.md")
 

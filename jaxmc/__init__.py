@@ -3,9 +3,10 @@
 from importlib import import_module
 from types import ModuleType
 
-from jaxmc.adapters.base import Adapter, Phase
-from jaxmc.adapters.warmup import warmup
-from jaxmc.core.black_box import black_box
+from jaxmc.adapt.base import Adapter, Phase
+from jaxmc.adapt.warmup import warmup
+from jaxmc.base.estimate import Estimate
+from jaxmc.base.module import static
 from jaxmc.core.constraints import (
     Constraint,
     correlation_cholesky,
@@ -18,10 +19,8 @@ from jaxmc.core.constraints import (
     positive_ordered,
     simplex,
 )
-from jaxmc.core.estimate import Estimate
 from jaxmc.core.kernel import Kernel
 from jaxmc.core.metrics import DenseMetric, DiagonalMetric, LowRankMetric
-from jaxmc.core.module import static
 from jaxmc.core.posterior import Posterior
 from jaxmc.core.run import Trace, run
 from jaxmc.core.state import Info, State
@@ -37,16 +36,10 @@ from jaxmc.finite.chain import MarkovChain
 from jaxmc.finite.continuous import ContinuousChain
 from jaxmc.finite.evolution import total_variation
 from jaxmc.finite.validation import chapman_kolmogorov
+from jaxmc.functions.black_box import black_box
 from jaxmc.gradients.annealed import AnnealingPath, evidence_bound
 from jaxmc.gradients.expectation import expectation, log_normaliser
 from jaxmc.gradients.finite_steps import expectation_after
-from jaxmc.inference.annealing import anneal
-from jaxmc.inference.loading import load
-from jaxmc.inference.modes import find_modes
-from jaxmc.inference.result import Result
-from jaxmc.inference.sample import sample
-from jaxmc.inference.sample_each import sample_each
-from jaxmc.inference.smc import evidence, update
 from jaxmc.interop.blackjax import from_blackjax
 from jaxmc.interop.numpyro import sample_numpyro
 from jaxmc.interop.pymc import sample_pymc
@@ -75,6 +68,13 @@ from jaxmc.mixing.bounds import mixing_time, unbiased
 from jaxmc.mixing.coupling import coupled
 from jaxmc.mixing.invariance import check_invariance
 from jaxmc.mixing.matrix import transition_matrix
+from jaxmc.optimise.annealing import anneal
+from jaxmc.optimise.modes import find_modes
+from jaxmc.sampling.loading import load
+from jaxmc.sampling.result import Result
+from jaxmc.sampling.sample import sample
+from jaxmc.sampling.sample_each import sample_each
+from jaxmc.smc.tempering import evidence, update
 from jaxmc.storage.codec import StorageError
 
 __all__ = [

@@ -1,1 +1,1 @@
-"""Tuning rules. Each turns what the chains just did into a better setting, in NumPy on the host."""
+"""Warm-up: the adapters that tune kernels, and the loop that feeds them."""

@@ -1,179 +1,190 @@
-"""Fit a metric to the positions and gradients of all chains.
+"""Fit a metric to windows of draws.
 
-With gradients, the fit minimises the Fisher divergence to a standard normal (as in nutpie): the geometric
-mean of the positions' covariance and the inverse of the gradients'. That is exact for a Gaussian from few
-draws, even far from the mode. Without gradients it is the positions' covariance.
-
-Directions come from half of the draws and their lengths from the other half. A direction that is only
-noise then gets length one, with no shrinkage to choose.
+With gradients, the fit is the geometric mean of the positions' covariance and the inverse of the gradients'.
+That minimises a Fisher divergence, and is exact for a Gaussian from a few draws, even far from its mode.
+Moments are kept in the coordinates that the last metric whitens, so float32 can hold any scales.
 """
 
 from typing import NamedTuple
 
-import numpy as np
+import jax
+import jax.numpy as jnp
 
-from jaxmc.core.metrics import DenseMetric, DiagonalMetric, LowRankMetric, Metric
+from jaxmc.adapt.base import Phase
+from jaxmc.base.module import Array
+from jaxmc.core.metrics import DenseMetric, DiagonalMetric, Metric
+from jaxmc.core.state import select
 
-ALWAYS_DENSE = 256
-"""Up to this many coordinates a dense product costs less than most gradients, and saves a recompilation."""
+MOST_DENSE = 256
+"""Beyond this many coordinates, a metric that was not given is diagonal."""
 
-NOTABLE_STRETCH = 1.5
-"""In more coordinates, a direction must be this much wider or narrower than the rest to earn its cost."""
+DENSE_FROM = 0.25
+"""The share of warm-up that fits only each coordinate's scale. Those may differ by many decades."""
 
-FIT_BUDGET = 2e9
-"""Floating-point operations that finding directions may take. It limits the draws used in high dimension."""
+REACH = 30.0, 4.0
+"""How far a fitted scale may exceed the spread of the draws, at the start and at the end of warm-up."""
 
-POWER_ITERATIONS = 6
-"""Enough to find a direction that is much wider than the rest, and no other direction matters."""
+
+class UnfittedDiagonal(Metric):
+    """The identity, in a kernel whose metric is to stay diagonal."""
+
+
+class Moments(NamedTuple):
+    """Sums over a window, about a `centre` in the raw coordinates. `squares` is a matrix or its diagonal."""
+
+    centre: Array
+    total: Array
+    squares: Array
+
+    def covariance(self, count: Array) -> jax.Array:
+        mean = self.total / jnp.maximum(count, 1)
+        return self.squares / jnp.maximum(count, 1) - (
+            jnp.outer(mean, mean) if self.squares.ndim == 2 else mean**2
+        )
 
 
 class Geometry(NamedTuple):
-    """The fields of a `LowRankMetric`, at any rank."""
+    """A metric's `factor` and its `inverse`, both matrices or both diagonals, and the present window.
 
-    scale: np.ndarray
-    basis: np.ndarray
-    stretch: np.ndarray
-
-    def whiten(self, points: np.ndarray) -> np.ndarray:
-        scaled = points / self.scale
-        if not self.stretch.size:
-            return scaled
-        return scaled + (scaled @ self.basis * (1 / self.stretch - 1)) @ self.basis.T
-
-    def marginal_sd(self) -> np.ndarray:
-        return self.scale * np.sqrt(np.maximum(1 + self.basis**2 @ (self.stretch**2 - 1), 1e-12))
-
-
-def halves(draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Split (draw, chain, coordinate) into two nearly independent sets of rows, each centred.
-
-    A shared centre would tie them together, and in high dimension that tie looks like a wide direction.
+    Attributes:
+        count: The window's draws, over all chains.
+        moves: How many of them were accepted moves.
+        direction: A guess at the widest direction that the metric leaves.
+        pull: The sum of each draw times its part along `direction`, for the next power iteration.
     """
-    rows = draws.swapaxes(0, 1).reshape(-1, draws.shape[-1])
-    first, second = np.array_split(rows, 2)
-    return first - first.sum(0) / len(first), second - second.sum(0) / max(len(second), 1)
+
+    factor: Array
+    inverse: Array
+    count: Array
+    moves: Array
+    positions: Moments
+    gradients: Moments | None
+    direction: Array
+    pull: Array
+
+    @property
+    def metric(self) -> Metric:
+        return DenseMetric(self.factor) if self.factor.ndim == 2 else DiagonalMetric(self.factor)
+
+    def widest(self) -> jax.Array:
+        """The largest standard deviation in the window, in the metric's units, less what noise adds to it."""
+        count = jnp.maximum(self.count, 1)
+        marginal = _diagonal(self.positions.covariance(count)).max()
+        noise = 1 + jnp.sqrt(4 * jnp.log(len(self.direction)).astype(count.dtype) / count)
+        return jnp.sqrt(jnp.maximum(jnp.maximum(self.direction @ self._pulled(), marginal / noise), 0))
+
+    def _pulled(self) -> jax.Array:
+        mean = self.positions.total / jnp.maximum(self.count, 1)
+        return self.pull / jnp.maximum(self.count, 1) - mean * (mean @ self.direction)
 
 
-def principal_sd(rows: np.ndarray, held: np.ndarray) -> float:
-    """The standard deviation of `held` along the widest direction of `rows`. Both are centred."""
-    direction = rows[np.argmax(np.vecdot(rows, rows))]
-    for _ in range(POWER_ITERATIONS):
-        direction = (rows @ direction) @ rows
-        direction /= np.linalg.norm(direction)
-    return root_mean_square(held @ direction[:, None]).item()
-
-
-def first_geometry(points: np.ndarray, gradients: np.ndarray | None) -> Geometry:
-    """Scales from the starts alone, shaped (chain, coordinate). Medians, since some gradients are huge."""
-
-    def spread(rows: np.ndarray) -> np.ndarray:
-        return np.median(np.abs(rows - np.median(rows, 0)), 0).astype(float)
-
-    scale = np.ones(points.shape[1]) if gradients is None else np.sqrt(spread(points) / spread(gradients))
-    return diagonal(np.where(_usable(scale), scale, 1))
-
-
-def diagonal(scale: np.ndarray) -> Geometry:
-    return Geometry(scale, np.zeros((len(scale), 0)), np.zeros(0))
-
-
-def useful_rows(geometry: Geometry) -> int:
-    """How many draws the next fit is worth: thousands if they are small, and a few for each direction."""
-    size, rank = geometry.basis.shape
-    return max(min(2**19 // size, 4096), 8 * size if rank and size**3 < FIT_BUDGET else 0)
-
-
-def fit_scale(points: np.ndarray, gradients: np.ndarray | None, reach: float) -> np.ndarray:
-    """The standard deviation to assume for each column of centred rows, at most `reach` times its spread."""
-    spread = root_mean_square(points)
-    if gradients is None:
-        return spread
-    return spread / np.sqrt(np.maximum(spread * root_mean_square(gradients), reach**-2))
-
-
-def fit_geometry(points: np.ndarray, gradients: np.ndarray | None, reach: float) -> Geometry | None:
-    """Fit to centred arrays shaped (draw, chain, coordinate). Return None if they do not determine a fit."""
-    scale = fit_scale(points, gradients, reach)
-    if points[..., 0].size < 4 or not (_usable(scale) & _usable(root_mean_square(points))).all():
+def first_geometry(metric: Metric, points: Array, gradients: Array | None, phase: Phase) -> Geometry | None:
+    """From the metric that was given, or else from the starts. None for a low-rank one, which is kept."""
+    size, dtype = points.shape[1], points.dtype
+    if isinstance(metric, DenseMetric | DiagonalMetric):
+        factor, inverse = (
+            jnp.asarray(jax.tree.leaves(each)[0], dtype) for each in (metric, metric.inverse())
+        )
+        inverse = inverse.T
+    elif type(metric) in (Metric, UnfittedDiagonal):
+        # A step along the gradient then changes the log density by about its root, however steep it is.
+        slope = jnp.ones(size, dtype) if gradients is None else phase.mean(abs(gradients))
+        factor = jnp.where(jnp.isfinite(slope), jnp.maximum(slope, 1) ** -0.5, 1)
+        dense = type(metric) is Metric and 1 < size <= MOST_DENSE
+        factor, inverse = (jnp.diag(each) if dense else each for each in (factor, 1 / factor))
+    else:
         return None
-    size = len(scale)
-    x, x_held = halves(points / scale)
-    g, g_held = (None, None) if gradients is None else halves(gradients * scale)
-    if size > ALWAYS_DENSE and not _has_structure(x, x_held) and not _has_structure(g, g_held):
-        return diagonal(scale)
-    basis = _directions(x, g)
-    stretch = fit_scale(x_held @ basis, None if g_held is None else g_held @ basis, reach)
-    keep = _usable(stretch)
-    if size > ALWAYS_DENSE and keep.any():
-        # Most directions found are typical ones. Their common length belongs in the scale.
-        typical = np.median(stretch[keep])
-        scale, stretch = scale * typical, stretch / typical
-        notable = keep & ((stretch > NOTABLE_STRETCH) | (stretch < 1 / NOTABLE_STRETCH))
-        keep = keep if _wants_dense(size, int(notable.sum())) else notable
-    return Geometry(scale, basis[:, keep], stretch[keep])
+    zero = jnp.zeros(size, dtype)
+    empty = Moments(zero, zero, jnp.zeros_like(factor))
+    direction = jnp.sin(jnp.arange(1, size + 1, dtype=dtype) ** 2)
+    direction /= jnp.linalg.norm(direction)
+    return Geometry(
+        factor, inverse, zero[0], zero[0], empty, None if gradients is None else empty, direction, zero
+    )
 
 
-def as_metric(geometry: Geometry, previous: Metric) -> Metric:
-    """The cheapest metric that holds `geometry`, and no smaller in kind than `previous`.
+def observe(
+    geometry: Geometry, points: Array, gradients: Array | None, moved: Array, chains: Array, phase: Phase
+) -> Geometry:
+    """Add the draws of some `chains` to the window."""
 
-    Each change of kind or rank compiles the sampler again, so ranks are padded to a power of four.
-    """
-    scale, basis, stretch = geometry
-    size, rank = basis.shape
-    if isinstance(previous, DenseMetric) or _wants_dense(size, rank):
-        return DenseMetric(scale[:, None] * (np.eye(size) + (basis * (stretch - 1)) @ basis.T))
-    room = len(previous.stretch) if isinstance(previous, LowRankMetric) else 0
-    while room < rank:
-        room = max(4 * room, 4)
-    if room == 0:
-        return DiagonalMetric(scale)
-    padding = (0, room - rank)
-    return LowRankMetric(scale, np.pad(basis, ((0, 0), padding)), np.pad(stretch, padding, constant_values=1))
+    def added(moments: Moments, rows: Array, matrix: Array) -> tuple[Moments, Array]:
+        centre = jnp.where(geometry.count > 0, moments.centre, phase.mean(rows, chains))
+        rows = _times(jnp.where(chains[:, None], rows - centre[None], 0), matrix)
+        squares = rows.T @ rows if matrix.ndim == 2 else (rows**2).sum(0)
+        return Moments(
+            centre, moments.total + phase.total(rows.sum(0)), moments.squares + phase.total(squares)
+        ), rows
 
-
-def _usable(scale: np.ndarray) -> np.ndarray:
-    """Scales whose squares float32 can hold."""
-    return (scale > 1e-18) & (scale < 1e18)
-
-
-def _has_structure(rows: np.ndarray | None, held: np.ndarray | None) -> bool:
-    """Whether some direction is notably wider than a coordinate. Far cheaper than finding them all."""
-    if rows is None or held is None:
-        return False
-    unit = root_mean_square(rows)
-    return not principal_sd(rows / unit, held / unit) < NOTABLE_STRETCH
+    positions, whitened = added(geometry.positions, points, geometry.inverse.T)
+    return geometry._replace(
+        count=geometry.count + phase.total(chains.sum(dtype=points.dtype)),
+        moves=geometry.moves + phase.total((chains & moved).sum(dtype=points.dtype)),
+        positions=positions,
+        gradients=geometry.gradients and added(geometry.gradients, gradients, geometry.factor)[0],
+        pull=geometry.pull + phase.total((whitened @ geometry.direction) @ whitened),
+    )
 
 
-def _wants_dense(size: int, rank: int) -> bool:
-    return size <= ALWAYS_DENSE or rank > size / 4
+def refit(geometry: Geometry, num_chains: Array, progress: Array) -> tuple[Geometry, jax.Array]:
+    """A new metric with an empty window, and the factor by which each coordinate's scale changed."""
+    count, size = jnp.maximum(geometry.count, 1), len(geometry.direction)
+    of_points = geometry.positions.covariance(count)
+    spread = jnp.sqrt(_diagonal(of_points))
+    if geometry.gradients is None:
+        # A random walk takes a few moves for each coordinate to make one independent draw.
+        independent = num_chains - 1 + geometry.moves / size
+        of_gradients, scale = None, spread ** (independent / (independent + 2))
+        shrinkage = size / jnp.maximum(independent, 1e-3)
+    else:
+        of_gradients, reach = (
+            geometry.gradients.covariance(count),
+            REACH[0] * (REACH[1] / REACH[0]) ** progress,
+        )
+        scale = spread / jnp.sqrt(jnp.maximum(spread * jnp.sqrt(_diagonal(of_gradients)), reach**-2))
+        shrinkage = 0.1 * (size / jnp.maximum(geometry.moves, 1)) ** 2
+    usable = (scale > 1e-12) & (scale < 1e12) & (geometry.moves > 0)
+    scale = jnp.where(usable, scale, 1).astype(count.dtype)
+    factor, inverse = _times(geometry.factor, scale), _times(geometry.inverse.T, 1 / scale).T
+    direction = geometry._pulled() / scale
+
+    def correlated() -> tuple[Array, ...]:
+        units = jnp.outer(scale, scale)
+        gradients = None if of_gradients is None else of_gradients * units
+        root, back = _root(of_points / units, gradients, jnp.maximum(shrinkage, 1e-4))
+        fitted = factor @ root, back @ inverse, back @ direction
+        return select(usable.all() & jnp.isfinite(root + back).all(), fitted, (factor, inverse, direction))
+
+    if factor.ndim == 2:
+        factor, inverse, direction = jax.lax.cond(
+            progress >= DENSE_FROM, correlated, lambda: (factor, inverse, direction)
+        )
+    direction /= jnp.linalg.norm(direction)
+    direction = jnp.where(jnp.isfinite(direction).all(), direction, geometry.direction)
+    emptied: Geometry = jax.tree.map(jnp.zeros_like, geometry)
+    return emptied._replace(factor=factor, inverse=inverse, direction=direction), scale
 
 
-def _directions(x: np.ndarray, g: np.ndarray | None) -> np.ndarray:
-    """The eigenvectors of the fitted covariance."""
-    size = x.shape[1]
-    if len(x) > 1.25 * size and size**3 < FIT_BUDGET:
-        return _eigenvectors(x, g, ridge=1e-14)
-    # Too few rows to see every direction: work in their span, and assume unit scale where they are silent.
-    stride = -(-len(x) // max(int(np.sqrt(FIT_BUDGET / size) / 8), 16))
-    x, g = x[::stride], None if g is None else g[::stride]
-    span = np.linalg.qr((x if g is None else np.concatenate([x, g])).T).Q
-    return span @ _eigenvectors(x @ span, None if g is None else g @ span, ridge=1.0)
+def _root(of_points: Array, of_gradients: Array | None, shrinkage: Array) -> tuple[jax.Array, jax.Array]:
+    """A square root of the fitted covariance, and its inverse. Correlations are shrunk towards zero."""
+
+    def shrunk(matrix: Array) -> jax.Array:
+        return (matrix + shrinkage * jnp.diag(jnp.diagonal(matrix))) / (1 + shrinkage)
+
+    of_points = shrunk(of_points)
+    if of_gradients is None:
+        values, vectors = jnp.linalg.eigh(of_points)
+        return _times(vectors, values**0.5), _times(vectors, values**-0.5).T
+    lower = jnp.linalg.cholesky(shrunk(of_gradients))
+    values, vectors = jnp.linalg.eigh(lower.T @ of_points @ lower)
+    turned = lower @ vectors
+    return _times(of_points @ turned, values**-0.75), _times(turned, values**-0.25).T
 
 
-def _eigenvectors(x: np.ndarray, g: np.ndarray | None, ridge: float) -> np.ndarray:
-    def root(rows: np.ndarray) -> np.ndarray:
-        covariance = rows.T @ rows / len(rows)
-        return np.linalg.cholesky(covariance + (ridge + 1e-14 * covariance.trace()) * np.eye(len(covariance)))
-
-    factor = root(x)
-    if g is not None:
-        # The geometric mean from square roots, which do not square the condition number.
-        _, singular, rotation = np.linalg.svd(root(g).T @ factor)
-        factor = factor @ rotation.T / np.sqrt(singular + 1e-300)
-    return np.linalg.eigh(factor @ factor.T).eigenvectors
+def _times(rows: Array, matrix: Array) -> jax.Array:
+    """A vector stands for a diagonal matrix."""
+    return rows @ matrix if matrix.ndim == 2 else rows * jnp.expand_dims(matrix, range(rows.ndim - 1))
 
 
-def root_mean_square(rows: np.ndarray) -> np.ndarray:
-    """Of each coordinate, the last axis."""
-    rows = rows.reshape(-1, rows.shape[-1])
-    return np.sqrt(np.einsum("ij,ij->j", rows, rows) / len(rows))
+def _diagonal(matrix: Array) -> jax.Array:
+    return jnp.maximum(jnp.diagonal(matrix) if matrix.ndim == 2 else matrix, 0)

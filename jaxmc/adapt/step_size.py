@@ -1,43 +1,63 @@
-"""Choose the step size: for a target acceptance rate, and small enough to be stable."""
+"""Tune a step size to a target acceptance rate."""
 
-from collections.abc import Sequence
+from typing import Any
 
-import numpy as np
-import scipy
+import jax
+import jax.numpy as jnp
+from jax.scipy.special import ndtri
 
-LEAST_STEP, LARGEST_STEP = 1e-12, 2.2
-"""In whitened coordinates. Plain leapfrog is unstable from 2, and no trajectory needs a longer step."""
+from jaxmc.adapt.base import Adapter, Phase
+from jaxmc.adapt.stragglers import typical
+from jaxmc.base.module import Array
+from jaxmc.core.kernel import Kernel
+from jaxmc.core.state import Info, State
 
-STEEPNESS = 6
-"""Where curvature varies, divergences grow as about this power of the step size."""
+SEARCH_ENDS = 0.6
+"""Until this share of warm-up, the step size may halve or double in one move. Then it averages out noise."""
+
+DIVERGENCE_COST = 20.0
+"""A divergence counts as this many rejections. The mean rate hides an unstable tail, where chains stick."""
+
+LOG_STEP_RANGE = -40.0, 40.0
+"""It keeps a step that nothing restrains within float32."""
 
 
-def step_size_factor(rate: float, target: float) -> float:
-    """What to multiply the step size by, having seen the acceptance `rate`.
+class StepSize(Adapter):
+    """Tunes the field `step_size` until the mean acceptance rate is the kernel's `target_acceptance`."""
 
-    The log acceptance ratio is about normal, so that the rate is 2 Phi(-s / 2) for its standard deviation
-    s, and s grows as the square of a leapfrog step. For other kernels the same rule still converges.
+    def init(self, kernel: Any, states: State, phase: Phase) -> jax.Array:
+        return jnp.log(jnp.asarray(kernel.step_size, states.log_density.dtype))
+
+    def update(self, tuning: Array, kernel: Kernel, states: State, info: Info, phase: Phase) -> jax.Array:
+        return next_log_step(tuning, states, info, target_acceptance(kernel), typical(states, phase), phase)
+
+    def apply(self, tuning: Array, kernel: Kernel) -> Kernel:
+        return kernel.replace(step_size=jnp.exp(tuning))
+
+
+def target_acceptance(kernel: Kernel) -> float:
+    """By default, near the optimum of MALA or of a random walk."""
+    return getattr(kernel, "target_acceptance", 0.6 if kernel.uses_gradient else 0.3)
+
+
+def next_log_step(
+    log_step: Array, states: State, info: Info, target: Any, chains: Array, phase: Phase
+) -> jax.Array:
+    """One update from the moves of some `chains`.
+
+    The log acceptance ratio is about normal, so the rate is 2 Phi(-s / 2) for its standard deviation s, and s
+    grows as the square of the step. Solving that gives the fast, early updates. Noise biases them, so the
+    later ones are Robbins and Monro's.
     """
-    wanted, seen = scipy.special.ndtri(np.clip([target, rate], 1e-6, 1 - 1e-6) / 2)
-    return float(np.clip(np.sqrt(wanted / seen), 0.3, 2.0))
-
-
-def stable_step(rounds: Sequence[tuple[float, np.ndarray]], share: float) -> float:
-    """The step size at which `share` of the moves are expected to diverge, or infinity if none has.
-
-    Where curvature varies, a step that suits most of the target is unstable in the rest. The mean
-    acceptance rate hardly shows that, yet chains stick there and tails come out wrong.
-
-    Args:
-        rounds: Step sizes, each with which of its moves diverged, shaped (draw, chain).
-        share: The share to extrapolate to.
-    """
-    if not rounds:
-        return np.inf
-    # A chain that diverges again and again has found one bad place, not many. So the count is inferred
-    # from how many chains have met one, or from the median chain once most have.
-    counts = sum(diverging.sum(0) for _, diverging in rounds)
-    chains = np.size(counts)
-    places = chains * max(-np.log1p(-np.count_nonzero(counts) / (chains + 0.5)), np.median(counts))
-    exposure = sum(diverging.size * step_size**STEEPNESS for step_size, diverging in rounds)
-    return float(share * exposure / places) ** (1 / STEEPNESS) if places else np.inf
+    # No step is small enough to mend the rounding of a huge log density, far from the mass.
+    rounding = jnp.minimum(2 * jnp.finfo(states.log_density.dtype).eps * abs(states.log_density), 80)
+    rate = phase.mean(jnp.minimum(info.acceptance_rate * jnp.exp(rounding), 1), chains)
+    count = phase.total(chains.sum(dtype=log_step.dtype))
+    wanted, seen = ndtri(jnp.clip(jnp.stack([jnp.asarray(target, rate.dtype), rate]), 1e-4, 1 - 1e-4) / 2)
+    search = jnp.clip(jnp.log(wanted / seen) / 2, -1.2, 0.7) * count / (count + 3)
+    error = jnp.maximum(rate - target - DIVERGENCE_COST * phase.mean(info.diverging, chains), -0.7)
+    gain = (
+        jnp.interp(phase.progress, jnp.array([SEARCH_ENDS, 1]), jnp.array([1.2, 0.3])) * count / (count + 8)
+    )
+    change = jnp.where(phase.progress < SEARCH_ENDS, search, gain * error)
+    return jnp.clip(log_step + change.astype(log_step.dtype), *LOG_STEP_RANGE)

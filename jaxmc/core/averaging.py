@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmc.core.estimate import Estimate
-from jaxmc.core.module import Array, PyTree
-from jaxmc.core.user_code import call
+from jaxmc.base.estimate import Estimate
+from jaxmc.base.module import Array, PyTree
+from jaxmc.functions.user_code import call
 
 LEAST_REPLICATES = 32
 """Fewer chains than this are each cut into batches, whose means then give the error."""

@@ -9,9 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmc.core.host import in_this_context, is_tracing, largest_divisor, on_cpu, outermost_jit
-from jaxmc.core.limits import num_cores
-from jaxmc.core.module import PyTree
+from jaxmc.base.host import in_this_context, is_tracing, largest_divisor, on_cpu, outermost_jit
+from jaxmc.base.limits import num_cores
+from jaxmc.base.module import PyTree
 
 SMALLEST, LARGEST = 64, 256
 """The chains in a block: enough to hide the cost of each operation, and few enough for the cache."""

@@ -13,8 +13,8 @@ import numpy as np
 from jax.flatten_util import ravel_pytree
 from jax.tree_util import Partial
 
+from jaxmc.base.module import Module, PyTree, Scalar, static
 from jaxmc.core.kernel import Kernel
-from jaxmc.core.module import Module, PyTree, Scalar, static
 from jaxmc.core.posterior import Posterior
 from jaxmc.core.target import Target
 

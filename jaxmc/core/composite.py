@@ -3,8 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Self
 
+from jaxmc.base.module import PyTree
 from jaxmc.core.kernel import Kernel, take_step
-from jaxmc.core.module import PyTree
 from jaxmc.core.noise import Noise
 from jaxmc.core.state import Info, State, empty_info, typed
 from jaxmc.core.target import Target

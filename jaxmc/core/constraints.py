@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.nn import log_sigmoid, log_softmax, sigmoid
 
-from jaxmc.core.arguments import is_traced
-from jaxmc.core.module import Module, static
+from jaxmc.base.arguments import is_traced
+from jaxmc.base.module import Module, static
 
 
 class Constraint(Module):

@@ -7,13 +7,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxmc.base.module import PyTree, Scalar
 from jaxmc.core.kernel import Kernel, draw_step, overrides_step, take_step
-from jaxmc.core.module import PyTree, Scalar
 from jaxmc.core.noise import Noise, step_key
 from jaxmc.core.scaled import ScaledKernel
 from jaxmc.core.searching import SearchingKernel
 from jaxmc.core.state import Info, State, averaged, empty_info, merged, select, typed
-from jaxmc.core.user_code import call
+from jaxmc.functions.user_code import call
 
 
 def fill(

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 
+from jaxmc.base.module import Scalar
 from jaxmc.core.metropolis import Proposal
-from jaxmc.core.module import Scalar
 from jaxmc.core.scaled import ScaledKernel
 from jaxmc.core.state import State
 

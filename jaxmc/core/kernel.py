@@ -5,12 +5,12 @@ from typing import Any, ClassVar, Self
 
 import jax
 
-from jaxmc.core import arguments
-from jaxmc.core.module import PyTree
+from jaxmc.base import arguments
+from jaxmc.base.module import PyTree
 from jaxmc.core.noise import Noise, chain_keys
 from jaxmc.core.state import Info, State
 from jaxmc.core.target import Target
-from jaxmc.core.user_code import faithfully
+from jaxmc.functions.user_code import faithfully
 
 
 class Kernel(Target):

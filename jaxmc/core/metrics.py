@@ -11,8 +11,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmc.core import arguments
-from jaxmc.core.module import Module
+from jaxmc.base import arguments
+from jaxmc.base.module import Module
 
 
 class Metric(Module):

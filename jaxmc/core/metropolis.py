@@ -5,8 +5,8 @@ from typing import ClassVar, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jaxmc.base.module import PyTree, Scalar
 from jaxmc.core.kernel import Kernel
-from jaxmc.core.module import PyTree, Scalar
 from jaxmc.core.noise import Noise, uniforms
 from jaxmc.core.state import Info, State, select
 

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.custom_batching import custom_vmap
 
-from jaxmc.core.module import PyTree, Scalar
+from jaxmc.base.module import PyTree, Scalar
 
 _ROTATIONS = 13, 15, 26, 6, 17, 29, 16, 24
 _PARITY = 0x1BD11BDA

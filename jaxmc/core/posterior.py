@@ -7,9 +7,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxmc.core import arguments
-from jaxmc.core.module import Module, PyTree, Scalar
-from jaxmc.core.user_code import call
+from jaxmc.base import arguments
+from jaxmc.base.module import Module, PyTree, Scalar
+from jaxmc.functions.user_code import call
 
 
 class Posterior(Module):

@@ -3,11 +3,11 @@
 import jax
 import jax.numpy as jnp
 
+from jaxmc.base.module import PyTree
 from jaxmc.core.kernel import Kernel, is_users
-from jaxmc.core.module import PyTree
 from jaxmc.core.noise import chain_keys, step_key
 from jaxmc.core.state import State, select
-from jaxmc.core.user_code import faithfully
+from jaxmc.functions.user_code import faithfully
 
 HANDICAP = 30.0
 """A trial step starts this far below the true log density, so that nearly any proposal is accepted."""

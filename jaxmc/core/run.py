@@ -8,23 +8,23 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxmc.core import arguments
+from jaxmc.base import arguments
+from jaxmc.base.estimate import Estimate
+from jaxmc.base.host import is_tracing
+from jaxmc.base.memory import check_draws_fit
+from jaxmc.base.module import PyTree
+from jaxmc.base.refusal import undifferentiable
 from jaxmc.core.averaging import Sums, num_batches
 from jaxmc.core.blocks import count_blocks, in_blocks
-from jaxmc.core.dependence import chooses
 from jaxmc.core.driver import fill, put_rows, recorded, room
-from jaxmc.core.estimate import Estimate
-from jaxmc.core.host import is_tracing
 from jaxmc.core.kernel import Kernel
-from jaxmc.core.memory import check_draws_fit
-from jaxmc.core.module import PyTree
 from jaxmc.core.noise import for_each_shard, scramble
-from jaxmc.core.precision import entry, snapshot
-from jaxmc.core.refusal import undifferentiable
 from jaxmc.core.resuming import resumed
 from jaxmc.core.state import Info, State, averaged, empty_info, merged, select
 from jaxmc.core.tracing import Trial, trial
-from jaxmc.core.user_code import call
+from jaxmc.functions.dependence import chooses
+from jaxmc.functions.precision import entry, snapshot
+from jaxmc.functions.user_code import call
 
 _NO_DERIVATIVE = (
     "Differentiating through run ignores how accept decisions depend on the parameters, so it does not give "

@@ -6,11 +6,11 @@ from typing import ClassVar
 import jax
 import jax.numpy as jnp
 
-from jaxmc.core import arguments
-from jaxmc.core.arguments import tree_size
+from jaxmc.base import arguments
+from jaxmc.base.arguments import tree_size
+from jaxmc.base.module import PyTree, Scalar
 from jaxmc.core.kernel import Kernel
 from jaxmc.core.metrics import Metric
-from jaxmc.core.module import PyTree, Scalar
 from jaxmc.core.noise import normals
 from jaxmc.core.state import State
 

@@ -5,9 +5,9 @@ from typing import Any, ClassVar, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxmc.core.arguments import tree_size
+from jaxmc.base.arguments import tree_size
+from jaxmc.base.module import Array, PyTree
 from jaxmc.core.kernel import Kernel
-from jaxmc.core.module import Array, PyTree
 from jaxmc.core.noise import Noise, counted_key, numbers
 from jaxmc.core.state import Info, State, empty_info, select, typed
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxmc.core.module import Array, PyTree
+from jaxmc.base.module import Array, PyTree
 
 
 class State(NamedTuple):

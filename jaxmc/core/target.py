@@ -8,11 +8,11 @@ import jax
 import jax.numpy as jnp
 from jax.tree_util import keystr
 
-from jaxmc.core import arguments
+from jaxmc.base import arguments
+from jaxmc.base.module import Module, PyTree
 from jaxmc.core.constraints import Constraint
-from jaxmc.core.module import Module, PyTree
 from jaxmc.core.state import State
-from jaxmc.core.user_code import call, faithfully
+from jaxmc.functions.user_code import call, faithfully
 
 
 class NotDifferentiableError(TypeError):

@@ -8,13 +8,13 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from jaxmc.core.arguments import is_traced, raw
-from jaxmc.core.dependence import has_fixed_cost, held_numbers, largest_array
-from jaxmc.core.indexing import check_indices, has_indices
+from jaxmc.base.arguments import is_traced, raw
+from jaxmc.base.module import Held, Module, PyTree, static
 from jaxmc.core.kernel import Kernel, is_users
-from jaxmc.core.module import Held, Module, PyTree, static
 from jaxmc.core.target import Target
-from jaxmc.core.user_code import call, faithfully
+from jaxmc.functions.dependence import has_fixed_cost, held_numbers, largest_array
+from jaxmc.functions.indexing import check_indices, has_indices
+from jaxmc.functions.user_code import call, faithfully
 
 _ADDRESS = "0x[0-9a-f]+"
 

@@ -6,8 +6,8 @@ import jax
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from jaxmc.core.arguments import namespace
-from jaxmc.core.module import Array
+from jaxmc.base.arguments import namespace
+from jaxmc.base.module import Array
 
 REAL_LAGS, BOOLEAN_LAGS = (12,), (16, 128)
 """The lags to try before an FFT. Most series decorrelate early, and a lag of packed bits costs little."""

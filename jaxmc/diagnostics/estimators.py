@@ -11,8 +11,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxmc.core import arguments
-from jaxmc.core.module import PyTree
+from jaxmc.base import arguments
+from jaxmc.base.module import PyTree
 from jaxmc.diagnostics import series
 from jaxmc.diagnostics.correlation import autocovariance
 from jaxmc.diagnostics.series import MIN_DRAWS, Series, Statistic

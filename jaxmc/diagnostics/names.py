@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxmc.core.module import PyTree
+from jaxmc.base.module import PyTree
 
 
 class Names:

@@ -12,10 +12,10 @@ import jax.numpy as jnp
 import numpy as np
 import scipy
 
-from jaxmc.core.arguments import is_traced, namespace
-from jaxmc.core.host import serial_blas
-from jaxmc.core.limits import num_cores
-from jaxmc.core.module import Array
+from jaxmc.base.arguments import is_traced, namespace
+from jaxmc.base.host import serial_blas
+from jaxmc.base.limits import num_cores
+from jaxmc.base.module import Array
 from jaxmc.diagnostics.correlation import effective_size
 
 BLOCK_SIZE = 100_000

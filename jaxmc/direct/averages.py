@@ -7,9 +7,9 @@ import jax
 import numpy as np
 from jax.typing import DTypeLike
 
-from jaxmc.core import arguments
-from jaxmc.core.estimate import Estimate
-from jaxmc.core.module import PyTree
+from jaxmc.base import arguments
+from jaxmc.base.estimate import Estimate
+from jaxmc.base.module import PyTree
 from jaxmc.diagnostics.estimators import SamplingWarning
 from jaxmc.direct.batches import batches
 from jaxmc.direct.pareto import tail_shape

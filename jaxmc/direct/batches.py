@@ -9,15 +9,15 @@ import numpy as np
 from jax.tree_util import Partial
 from jax.typing import DTypeLike
 
-from jaxmc.core import arguments
-from jaxmc.core.indexing import MOST_ROWS, check_indices
-from jaxmc.core.memory import check_draws_fit
-from jaxmc.core.module import PyTree
+from jaxmc.base import arguments
+from jaxmc.base.memory import check_draws_fit
+from jaxmc.base.module import PyTree
 from jaxmc.core.noise import chain_keys, scramble, step_key
-from jaxmc.core.precision import snapshot, working_in
-from jaxmc.core.program import indexes, traced
 from jaxmc.core.target import Target
-from jaxmc.core.user_code import call
+from jaxmc.functions.indexing import MOST_ROWS, check_indices
+from jaxmc.functions.precision import snapshot, working_in
+from jaxmc.functions.program import indexes, traced
+from jaxmc.functions.user_code import call
 
 BATCH_NUMBERS = 2**18
 """About how many numbers a batch returns."""

@@ -9,14 +9,14 @@ import jax
 import numpy as np
 from jax.typing import DTypeLike
 
-from jaxmc.core import arguments
-from jaxmc.core.estimate import Estimate
-from jaxmc.core.module import PyTree
-from jaxmc.core.precision import precision_of
-from jaxmc.core.user_code import call
+from jaxmc.base import arguments
+from jaxmc.base.estimate import Estimate
+from jaxmc.base.module import PyTree
 from jaxmc.diagnostics.estimators import SamplingWarning
 from jaxmc.direct.batches import batches, joined, log_ratios, weighed
 from jaxmc.direct.pareto import pareto_smooth
+from jaxmc.functions.precision import precision_of
+from jaxmc.functions.user_code import call
 
 
 class Weighted(NamedTuple):

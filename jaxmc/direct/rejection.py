@@ -9,8 +9,8 @@ import jax
 import numpy as np
 from jax.typing import DTypeLike
 
-from jaxmc.core import arguments
-from jaxmc.core.module import PyTree
+from jaxmc.base import arguments
+from jaxmc.base.module import PyTree
 from jaxmc.diagnostics.estimators import SamplingWarning
 from jaxmc.direct.batches import batches, joined, log_ratios, weighed
 

@@ -9,15 +9,15 @@ import jax
 import numpy as np
 from jax.tree_util import Partial
 
-from jaxmc.core import arguments
-from jaxmc.core.host import is_tracing
-from jaxmc.core.indexing import check_indices
-from jaxmc.core.memory import check_draws_fit
-from jaxmc.core.module import PyTree
+from jaxmc.base import arguments
+from jaxmc.base.host import is_tracing
+from jaxmc.base.memory import check_draws_fit
+from jaxmc.base.module import PyTree
 from jaxmc.core.noise import chain_keys
-from jaxmc.core.precision import snapshot
-from jaxmc.core.program import indexes, traced
 from jaxmc.diagnostics.estimators import ess
+from jaxmc.functions.indexing import check_indices
+from jaxmc.functions.precision import snapshot
+from jaxmc.functions.program import indexes, traced
 
 PREDICTED_AT_ONCE = 256
 """Draws in a batch of `predict`. It bounds the memory of what the user's function computes on the way."""

@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 import scipy
 
-from jaxmc.core import arguments
-from jaxmc.core.arguments import namespace
-from jaxmc.core.module import Array
+from jaxmc.base import arguments
+from jaxmc.base.arguments import namespace
+from jaxmc.base.module import Array
 from jaxmc.finite.backend import constant, defined, numerical
 from jaxmc.finite.chain import MarkovChain
 from jaxmc.finite.labels import Labels

@@ -13,10 +13,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmc.core.arguments import is_traced, namespace
-from jaxmc.core.callbacks import as_words, from_words, read_on_host, words_like, write_on_host
-from jaxmc.core.host import on_cpu, serial_blas
-from jaxmc.core.module import Array, PyTree
+from jaxmc.base.arguments import is_traced, namespace
+from jaxmc.base.host import on_cpu, serial_blas
+from jaxmc.base.module import Array, PyTree
+from jaxmc.functions.callbacks import as_words, from_words, read_on_host, words_like, write_on_host
 
 
 class AccuracyWarning(RuntimeWarning):

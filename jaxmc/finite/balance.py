@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import scipy
 
-from jaxmc.core import arguments
-from jaxmc.core.arguments import is_traced, namespace
-from jaxmc.core.module import Array
+from jaxmc.base import arguments
+from jaxmc.base.arguments import is_traced, namespace
+from jaxmc.base.module import Array
 from jaxmc.finite import stochastic
 from jaxmc.finite.backend import bounded_exp, constant, defined, log, numerical, put
 from jaxmc.finite.base import AnyChain, Chain

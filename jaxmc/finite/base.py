@@ -10,10 +10,10 @@ import numpy as np
 import scipy
 from jax.extend.core import get_opaque_trace_state
 
-from jaxmc.core import arguments
-from jaxmc.core.arguments import is_traced, namespace
+from jaxmc.base import arguments
+from jaxmc.base.arguments import is_traced, namespace
+from jaxmc.base.module import Array, PyTree, static
 from jaxmc.core.kernel import Kernel
-from jaxmc.core.module import Array, PyTree, static
 from jaxmc.finite import stochastic
 from jaxmc.finite.backend import constant, defined, fresh
 from jaxmc.finite.graph import Classes, Cycles, Graph, ask

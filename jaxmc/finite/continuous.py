@@ -9,10 +9,10 @@ import numpy as np
 import scipy
 from jax.extend.core import get_opaque_trace_state
 
-from jaxmc.core import arguments
-from jaxmc.core.arguments import is_traced, namespace
-from jaxmc.core.host import serial_blas
-from jaxmc.core.module import Array, Module, static
+from jaxmc.base import arguments
+from jaxmc.base.arguments import is_traced, namespace
+from jaxmc.base.host import serial_blas
+from jaxmc.base.module import Array, Module, static
 from jaxmc.finite import display, evolution, exponential, jumps, rate_fitting, rates, stochastic, tables
 from jaxmc.finite.backend import constant, defined, fresh
 from jaxmc.finite.chain import MarkovChain

@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxmc.core.arguments import is_traced, namespace
-from jaxmc.core.module import Array
+from jaxmc.base.arguments import is_traced, namespace
+from jaxmc.base.module import Array
 from jaxmc.finite.backend import constant, defined, dot, log, log_sum
 from jaxmc.finite.balance import reverse
 from jaxmc.finite.base import Chain

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxmc.core import markup
-from jaxmc.core.arguments import is_traced
+from jaxmc.base import markup
+from jaxmc.base.arguments import is_traced
 from jaxmc.finite.base import Chain
 from jaxmc.finite.sparse import Sparse
 

@@ -13,9 +13,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmc.core.arguments import is_traced, namespace
-from jaxmc.core.host import serial_blas
-from jaxmc.core.module import Array
+from jaxmc.base.arguments import is_traced, namespace
+from jaxmc.base.host import serial_blas
+from jaxmc.base.module import Array
 from jaxmc.finite.backend import bounded_exp, constant, dot, numerical, repeat, when, while_any
 from jaxmc.finite.stochastic import compose
 

@@ -12,8 +12,8 @@ import jax.scipy.linalg
 import numpy as np
 import scipy
 
-from jaxmc.core.arguments import is_traced, namespace
-from jaxmc.core.module import Array
+from jaxmc.base.arguments import is_traced, namespace
+from jaxmc.base.module import Array
 from jaxmc.finite.backend import (
     bounded_exp,
     checked,

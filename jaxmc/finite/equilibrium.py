@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 import scipy
 
-from jaxmc.core.arguments import is_traced, namespace
-from jaxmc.core.host import serial_blas
-from jaxmc.core.module import Array
+from jaxmc.base.arguments import is_traced, namespace
+from jaxmc.base.host import serial_blas
+from jaxmc.base.module import Array
 from jaxmc.finite import masses, traced_masses
 from jaxmc.finite.backend import constant, defined, dot, log_sum
 from jaxmc.finite.base import Chain

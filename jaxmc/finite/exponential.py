@@ -10,8 +10,8 @@ import jax
 import numpy as np
 import scipy
 
-from jaxmc.core.arguments import namespace
-from jaxmc.core.module import Array
+from jaxmc.base.arguments import namespace
+from jaxmc.base.module import Array
 from jaxmc.finite.backend import constant, defined, dot, numerical, repeat, when
 from jaxmc.finite.stochastic import compose
 

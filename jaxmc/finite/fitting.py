@@ -7,9 +7,9 @@ import jax
 import numpy as np
 import scipy
 
-from jaxmc.core import arguments
-from jaxmc.core.host import serial_blas
-from jaxmc.core.memory import check_fits
+from jaxmc.base import arguments
+from jaxmc.base.host import serial_blas
+from jaxmc.base.memory import check_fits
 from jaxmc.finite import stochastic, tables
 from jaxmc.finite.base import AnyChain
 from jaxmc.finite.graph import Graph

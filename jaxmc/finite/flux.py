@@ -4,8 +4,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxmc.core.arguments import is_traced, namespace
-from jaxmc.core.module import Array
+from jaxmc.base.arguments import is_traced, namespace
+from jaxmc.base.module import Array
 from jaxmc.finite import elimination, masses
 from jaxmc.finite.backend import defined, divide, dot, reciprocal
 from jaxmc.finite.base import Chain

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 import scipy
 
-from jaxmc.core.arguments import is_traced
-from jaxmc.core.module import Array
+from jaxmc.base.arguments import is_traced
+from jaxmc.base.module import Array
 from jaxmc.finite.sparse import Sparse, origins, with_data
 
 WITNESS_DEGREE = 32

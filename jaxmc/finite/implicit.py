@@ -11,8 +11,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmc.core.arguments import namespace
-from jaxmc.core.module import Array
+from jaxmc.base.arguments import namespace
+from jaxmc.base.module import Array
 from jaxmc.finite import elimination
 from jaxmc.finite.backend import bounded_exp, divide, dot, put, repeat, seldom
 

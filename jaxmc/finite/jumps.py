@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmc.core import arguments
-from jaxmc.core.arguments import is_traced, namespace
-from jaxmc.core.memory import check_fits
-from jaxmc.core.module import Array
+from jaxmc.base import arguments
+from jaxmc.base.arguments import is_traced, namespace
+from jaxmc.base.memory import check_fits
+from jaxmc.base.module import Array
 from jaxmc.finite import walk
 from jaxmc.finite.backend import reciprocal
 from jaxmc.finite.base import Chain

@@ -11,8 +11,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmc.core.arguments import is_traced
-from jaxmc.core.module import Array
+from jaxmc.base.arguments import is_traced
+from jaxmc.base.module import Array
 
 
 class Labels:

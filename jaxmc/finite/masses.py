@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxmc.core.module import Array
+from jaxmc.base.module import Array
 from jaxmc.finite import elimination
 from jaxmc.finite.backend import log, log_sum
 from jaxmc.finite.graph import Graph

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import scipy
 
-from jaxmc.core import arguments
-from jaxmc.core.arguments import is_traced
-from jaxmc.core.host import serial_blas
+from jaxmc.base import arguments
+from jaxmc.base.arguments import is_traced
+from jaxmc.base.host import serial_blas
 from jaxmc.finite.balance import lazy, potential
 from jaxmc.finite.base import Chain
 from jaxmc.finite.equilibrium import stationary

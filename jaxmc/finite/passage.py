@@ -5,9 +5,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxmc.core.arguments import is_traced, namespace
-from jaxmc.core.memory import check_fits
-from jaxmc.core.module import Array
+from jaxmc.base.arguments import is_traced, namespace
+from jaxmc.base.memory import check_fits
+from jaxmc.base.module import Array
 from jaxmc.finite import elimination
 from jaxmc.finite.backend import constant, defined, divide, dot, numerical, put, reciprocal
 from jaxmc.finite.balance import reverse

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import scipy
 
-from jaxmc.core.host import serial_blas
-from jaxmc.core.memory import check_fits
+from jaxmc.base.host import serial_blas
+from jaxmc.base.memory import check_fits
 from jaxmc.finite.encoding import GAP
 from jaxmc.finite.exponential import DEGREE, REACH
 from jaxmc.finite.labels import Labels

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 import scipy
 
-from jaxmc.core.arguments import is_traced, namespace
-from jaxmc.core.module import Array
+from jaxmc.base.arguments import is_traced, namespace
+from jaxmc.base.module import Array
 from jaxmc.finite import stochastic
 from jaxmc.finite.backend import constant, defined, divide
 from jaxmc.finite.labels import Labels

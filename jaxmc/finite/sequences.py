@@ -6,8 +6,8 @@ from typing import Any, NamedTuple, TypedDict, Unpack
 import numpy as np
 import scipy
 
-from jaxmc.core import arguments
-from jaxmc.core.memory import check_fits
+from jaxmc.base import arguments
+from jaxmc.base.memory import check_fits
 from jaxmc.finite import panels
 from jaxmc.finite.encoding import GAP, encode
 from jaxmc.finite.labels import Labels

@@ -6,8 +6,8 @@ import jax.numpy as jnp
 import numpy as np
 import scipy
 
-from jaxmc.core import arguments
-from jaxmc.core.arguments import is_traced, namespace
+from jaxmc.base import arguments
+from jaxmc.base.arguments import is_traced, namespace
 from jaxmc.finite import stochastic, tables
 from jaxmc.finite.backend import constant, defined
 from jaxmc.finite.base import AnyChain, Chain

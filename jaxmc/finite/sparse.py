@@ -7,7 +7,7 @@ import jax
 import numpy as np
 import scipy
 
-from jaxmc.core.memory import check_fits
+from jaxmc.base.memory import check_fits
 
 SURELY_FITS = 500
 """Asking for the machine's memory would take longer than most work on a chain this small."""

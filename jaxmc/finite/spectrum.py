@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxmc.core import arguments
-from jaxmc.core.arguments import is_traced, namespace
-from jaxmc.core.host import serial_blas
-from jaxmc.core.module import Array
+from jaxmc.base import arguments
+from jaxmc.base.arguments import is_traced, namespace
+from jaxmc.base.host import serial_blas
+from jaxmc.base.module import Array
 from jaxmc.finite import eigen, sparse_eigen, sparse_gap
 from jaxmc.finite.backend import AccuracyWarning, constant, defined, dot, log_sum, put, reciprocal
 from jaxmc.finite.balance import potential, reverse

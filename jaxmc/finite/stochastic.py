@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 import scipy
 
-from jaxmc.core.arguments import is_traced, namespace
-from jaxmc.core.module import Array
+from jaxmc.base.arguments import is_traced, namespace
+from jaxmc.base.module import Array
 from jaxmc.finite import tables
 from jaxmc.finite.backend import constant, defined, dot, when
 from jaxmc.finite.labels import Labels, unmasked

@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmc.core.arguments import is_traced, namespace
-from jaxmc.core.host import on_cpu, serial_blas
-from jaxmc.core.module import Array
+from jaxmc.base.arguments import is_traced, namespace
+from jaxmc.base.host import on_cpu, serial_blas
+from jaxmc.base.module import Array
 from jaxmc.finite import elimination, implicit, sweep
 from jaxmc.finite.backend import all_batched, constant, dot, numerical, seldom, when
 from jaxmc.finite.base import Chain

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxmc.core.arguments import is_traced
+from jaxmc.base.arguments import is_traced
 from jaxmc.finite.backend import defined
 from jaxmc.finite.base import Chain
 from jaxmc.finite.graph import Graph, ask

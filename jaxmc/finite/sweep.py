@@ -12,9 +12,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxmc.core.arguments import is_traced, namespace
-from jaxmc.core.host import on_cpu
-from jaxmc.core.module import Array
+from jaxmc.base.arguments import is_traced, namespace
+from jaxmc.base.host import on_cpu
+from jaxmc.base.module import Array
 from jaxmc.finite.backend import repeat
 from jaxmc.finite.elimination import least_flow
 

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmc.core.host import on_cpu, serial_blas
+from jaxmc.base.host import on_cpu, serial_blas
 from jaxmc.finite import elimination, implicit, masses, sweep
 from jaxmc.finite.backend import all_batched, divide, dot, log, on_host, when
 from jaxmc.finite.graph import Graph, distinct

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Unpack
 import jax
 import numpy as np
 
-from jaxmc.core import arguments
+from jaxmc.base import arguments
 from jaxmc.finite.base import Chain
 from jaxmc.finite.encoding import GAP
 from jaxmc.finite.sequences import Layout, Observations, observe

@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmc.core import arguments
-from jaxmc.core.arguments import is_traced, namespace
+from jaxmc.base import arguments
+from jaxmc.base.arguments import is_traced, namespace
+from jaxmc.base.memory import check_fits
+from jaxmc.base.module import Array, Module, PyTree, static
 from jaxmc.core.kernel import Kernel
-from jaxmc.core.memory import check_fits
-from jaxmc.core.module import Array, Module, PyTree, static
 from jaxmc.core.noise import Noise, scramble, step_key
 from jaxmc.core.state import Info, State
 from jaxmc.finite import stochastic

@@ -11,12 +11,12 @@ import jax
 import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 
-from jaxmc.core import arguments
+from jaxmc.base import arguments
+from jaxmc.base.module import Array, Module, PyTree
 from jaxmc.core.bridge import Gaussian, at_temperature, between
 from jaxmc.core.composite import unaimed
 from jaxmc.core.integrator import integrate
 from jaxmc.core.metrics import DiagonalMetric
-from jaxmc.core.module import Array, Module, PyTree
 from jaxmc.core.noise import scramble, step_key
 from jaxmc.core.target import Target
 from jaxmc.gradients.replicates import averaged

@@ -12,13 +12,13 @@ import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 from jax.lax import stop_gradient
 
-from jaxmc.core.dependence import chooses, hoisted
+from jaxmc.base.module import Array
+from jaxmc.base.refusal import undifferentiable
 from jaxmc.core.metropolis import MetropolisKernel, metropolis
-from jaxmc.core.module import Array
 from jaxmc.core.noise import Noise, chain_keys, uniforms
-from jaxmc.core.refusal import undifferentiable
 from jaxmc.core.scaled import ScaledKernel
 from jaxmc.core.state import Info, State, select
+from jaxmc.functions.dependence import chooses, hoisted
 from jaxmc.kernels.categorical import Weighing, draw_index
 from jaxmc.kernels.compositions import Mixture
 from jaxmc.kernels.discrete import SiteKernel

@@ -11,15 +11,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmc.core import arguments
-from jaxmc.core.dependence import hoisted, largest_array
-from jaxmc.core.indexing import check_indices, has_indices
-from jaxmc.core.module import Array, PyTree
-from jaxmc.core.program import traced
-from jaxmc.core.refusal import refuse_if, undifferentiable
+from jaxmc.base import arguments
+from jaxmc.base.module import Array, PyTree
+from jaxmc.base.refusal import refuse_if, undifferentiable
 from jaxmc.core.target import Target
-from jaxmc.core.user_code import call
 from jaxmc.direct.resampling import leading_shape
+from jaxmc.functions.dependence import hoisted, largest_array
+from jaxmc.functions.indexing import check_indices, has_indices
+from jaxmc.functions.program import traced
+from jaxmc.functions.user_code import call
 from jaxmc.gradients.jumps import watch
 from jaxmc.gradients.replicates import along_rows, as_floats, spread
 

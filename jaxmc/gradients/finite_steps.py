@@ -9,17 +9,17 @@ import jax
 import jax.numpy as jnp
 from jax.lax import stop_gradient
 
-from jaxmc.core import arguments
-from jaxmc.core.dependence import STEPPED, hoisted, joins
+from jaxmc.base import arguments
+from jaxmc.base.module import Array, PyTree
+from jaxmc.base.refusal import refuse_if, undifferentiable
 from jaxmc.core.kernel import Kernel
 from jaxmc.core.metropolis import MetropolisKernel
-from jaxmc.core.module import Array, PyTree
 from jaxmc.core.noise import scramble, step_key
-from jaxmc.core.refusal import refuse_if, undifferentiable
 from jaxmc.core.run import makes_decisions, start
 from jaxmc.core.state import State, select
-from jaxmc.core.user_code import call
 from jaxmc.finite.base import Chain
+from jaxmc.functions.dependence import STEPPED, hoisted, joins
+from jaxmc.functions.user_code import call
 from jaxmc.gradients.branching import Branching, Ledger, gap
 from jaxmc.gradients.replicates import as_floats, averaged
 from jaxmc.kernels.barker import Barker

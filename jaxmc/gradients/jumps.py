@@ -11,10 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.custom_derivatives import SymbolicZero
 
-from jaxmc.core.dependence import STEPPED, joins
-from jaxmc.core.module import Array
-from jaxmc.core.refusal import refuse_if
+from jaxmc.base.module import Array
+from jaxmc.base.refusal import refuse_if
 from jaxmc.core.state import select
+from jaxmc.functions.dependence import STEPPED, joins
 
 EDGED = STEPPED | {"log", "log1p", "sqrt", "rsqrt", "pow"}
 """Without one of these on a value that depends on both the position and the parameters, there is no edge."""

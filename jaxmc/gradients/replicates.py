@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmc.core.module import Array, PyTree
+from jaxmc.base.module import Array, PyTree
 
 NUM_REPLICATES = 32
 """They give a standard error to 13%. More would cut a few chains into pieces too short to be independent."""

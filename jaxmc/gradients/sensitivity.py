@@ -9,16 +9,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax.flatten_util import ravel_pytree
 
-from jaxmc.adapt.window import flatten_chains
-from jaxmc.core.estimate import Estimate
-from jaxmc.core.memory import check_fits
-from jaxmc.core.module import PyTree
+from jaxmc.base.estimate import Estimate
+from jaxmc.base.memory import check_fits
+from jaxmc.base.module import PyTree
 from jaxmc.core.posterior import Posterior
-from jaxmc.core.program import compiled
 from jaxmc.core.target import Target
-from jaxmc.core.user_code import call
+from jaxmc.functions.program import compiled
+from jaxmc.functions.user_code import call
 from jaxmc.gradients.expectation import as_rows, log_normaliser
 from jaxmc.gradients.replicates import groups
+from jaxmc.old.window import flatten_chains
 
 SCORES_HELD = 2**24
 """About the most derivatives of the log density in memory at once."""

@@ -10,9 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.flatten_util import ravel_pytree
 
-from jaxmc.core import arguments
+from jaxmc.base import arguments
+from jaxmc.base.module import PyTree, static
 from jaxmc.core.kernel import Kernel
-from jaxmc.core.module import PyTree, static
 from jaxmc.core.state import Info, State, select
 
 _AT_POSITION = {"position", "logdensity", "logdensity_grad"}

@@ -10,14 +10,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmc.core import arguments
-from jaxmc.core.precision import snapshot
-from jaxmc.inference.coordinates import axis_names, check_labels, plain_labels
-from jaxmc.inference.pointwise import at_each_draw, log_likelihood_at
-from jaxmc.inference.result import Result
-from jaxmc.inference.sample import sample
-from jaxmc.inference.starts import NoStartError
+from jaxmc.base import arguments
+from jaxmc.functions.precision import snapshot
 from jaxmc.interop.program import Bound, Program
+from jaxmc.results.coordinates import axis_names, check_labels, plain_labels
+from jaxmc.results.pointwise import at_each_draw, log_likelihood_at
+from jaxmc.sampling.result import Result
+from jaxmc.sampling.sample import sample
+from jaxmc.sampling.starts import NoStartError
 
 type Named = dict[str, Any]
 

@@ -9,14 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax.interpreters.partial_eval import dce_jaxpr
 
-from jaxmc.core import arguments
-from jaxmc.core.dependence import all_equations, hoisted
-from jaxmc.core.optional import require
-from jaxmc.core.precision import snapshot, working_in
-from jaxmc.core.user_code import call
-from jaxmc.inference.result import Result
+from jaxmc.base import arguments
+from jaxmc.base.optional import require
+from jaxmc.functions.dependence import all_equations, hoisted
+from jaxmc.functions.precision import snapshot, working_in
+from jaxmc.functions.user_code import call
 from jaxmc.interop.model import Model, Named, check_names, check_options, first_entry, sample_model
 from jaxmc.interop.program import Bound
+from jaxmc.sampling.result import Result
 
 
 def sample_numpyro(

@@ -12,10 +12,10 @@ import numpy as np
 from jax.extend.core import Literal
 from jax.interpreters.partial_eval import dce_jaxpr
 
-from jaxmc.core.arguments import raw
-from jaxmc.core.dependence import hoisted
-from jaxmc.core.module import PyTree
-from jaxmc.core.user_code import call
+from jaxmc.base.arguments import raw
+from jaxmc.base.module import PyTree
+from jaxmc.functions.dependence import hoisted
+from jaxmc.functions.user_code import call
 
 
 class Needs(NamedTuple):

@@ -13,11 +13,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxmc.core.optional import require
-from jaxmc.core.precision import working_in
-from jaxmc.inference.result import Result
+from jaxmc.base.optional import require
+from jaxmc.functions.precision import working_in
 from jaxmc.interop.model import Model, Named, check_names, check_options, first_entry, sample_model
 from jaxmc.interop.program import digest
+from jaxmc.sampling.result import Result
 
 _TRANSLATED: weakref.WeakKeyDictionary[Any, tuple[Any, Model]] = weakref.WeakKeyDictionary()
 """The last translation of each model, with what it was made from. One can take as long as the sampling."""

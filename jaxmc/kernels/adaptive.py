@@ -5,15 +5,15 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 
-from jaxmc.adapters.base import Phase
-from jaxmc.adapters.metric import UnfittedDiagonal
-from jaxmc.adapters.parts import adapter_of
-from jaxmc.adapters.warmup import most_steps
+from jaxmc.adapt.base import Phase
+from jaxmc.adapt.metric import UnfittedDiagonal
+from jaxmc.adapt.parts import adapter_of
+from jaxmc.adapt.warmup import most_steps
+from jaxmc.base.module import Array, PyTree
 from jaxmc.core.composite import unaimed
 from jaxmc.core.driver import advance
 from jaxmc.core.kernel import Kernel
 from jaxmc.core.metrics import Metric
-from jaxmc.core.module import Array, PyTree
 from jaxmc.core.state import Info, State
 
 RAMP, LAST_PROGRESS = 150, 0.7

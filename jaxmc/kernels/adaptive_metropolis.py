@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 
-from jaxmc.adapters.base import Adapter
-from jaxmc.core import arguments
+from jaxmc.adapt.base import Adapter
+from jaxmc.base import arguments
+from jaxmc.base.module import Array, PyTree, Scalar
 from jaxmc.core.metropolis import MetropolisKernel, Proposal, metropolis
-from jaxmc.core.module import Array, PyTree, Scalar
 from jaxmc.core.noise import Noise
 from jaxmc.core.scaled import draw_normals
 from jaxmc.core.state import Info, State

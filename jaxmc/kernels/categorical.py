@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmc.core import arguments
-from jaxmc.core.module import Array, PyTree, static
+from jaxmc.base import arguments
+from jaxmc.base.module import Array, PyTree, static
 from jaxmc.core.state import Info, State
 from jaxmc.kernels.discrete import SiteKernel, at, choose, put
 

@@ -9,12 +9,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmc.adapters.base import Adapter
-from jaxmc.adapters.parts import EachPart
-from jaxmc.core import arguments
+from jaxmc.adapt.base import Adapter
+from jaxmc.adapt.parts import EachPart
+from jaxmc.base import arguments
+from jaxmc.base.module import PyTree, static
 from jaxmc.core.composite import Composite, Report
 from jaxmc.core.kernel import Kernel, draw_step
-from jaxmc.core.module import PyTree, static
 from jaxmc.core.noise import Noise
 from jaxmc.core.state import Info, State, averaged, empty_info, merged, select
 

@@ -9,15 +9,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmc.core import arguments
+from jaxmc.base import arguments
+from jaxmc.base.module import Array, PyTree, static
 from jaxmc.core.kernel import Kernel
 from jaxmc.core.metropolis import Proposal, metropolis
-from jaxmc.core.module import Array, PyTree, static
 from jaxmc.core.noise import Noise, step_key, uniforms
 from jaxmc.core.state import Info, State, averaged, empty_info, merged, typed
 from jaxmc.core.target import Target
 from jaxmc.core.tracing import trial
-from jaxmc.core.user_code import call
+from jaxmc.functions.user_code import call
 
 CHECKED_STEPS = 16
 """The steps over which a user's `change` is compared with the log density before a run."""

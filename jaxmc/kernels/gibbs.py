@@ -6,14 +6,14 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 
-from jaxmc.core import arguments
+from jaxmc.base import arguments
+from jaxmc.base.module import Module, PyTree, Scalar, static
 from jaxmc.core.composite import Report, is_class, unaimed
 from jaxmc.core.kernel import Kernel
-from jaxmc.core.module import Module, PyTree, Scalar, static
 from jaxmc.core.noise import Noise
 from jaxmc.core.state import Info, State, typed
 from jaxmc.core.target import Target
-from jaxmc.core.user_code import call
+from jaxmc.functions.user_code import call
 from jaxmc.kernels.compositions import InTurn
 
 

@@ -6,12 +6,12 @@ from typing import ClassVar
 import jax
 import jax.numpy as jnp
 
-from jaxmc.adapters.base import Adapter
-from jaxmc.adapters.scaled import Trajectories
-from jaxmc.core import arguments
+from jaxmc.adapt.base import Adapter
+from jaxmc.adapt.scaled import Trajectories
+from jaxmc.base import arguments
+from jaxmc.base.module import PyTree, Scalar, static
 from jaxmc.core.integrator import leapfrog
 from jaxmc.core.metropolis import MetropolisKernel, Proposal
-from jaxmc.core.module import PyTree, Scalar, static
 from jaxmc.core.noise import Noise
 from jaxmc.core.scaled import ScaledKernel, draw_normals
 from jaxmc.core.state import State

@@ -4,9 +4,9 @@ from typing import ClassVar
 
 import jax
 
+from jaxmc.base.module import PyTree
 from jaxmc.core.integrator import leapfrog
 from jaxmc.core.metropolis import MetropolisKernel, Proposal
-from jaxmc.core.module import PyTree
 from jaxmc.core.noise import Noise
 from jaxmc.core.scaled import ScaledKernel, draw_normals
 from jaxmc.core.state import State

@@ -7,11 +7,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxmc.core import arguments
+from jaxmc.base import arguments
+from jaxmc.base.module import PyTree, static
 from jaxmc.core.metropolis import MetropolisKernel, Proposal
-from jaxmc.core.module import PyTree, static
 from jaxmc.core.state import State
-from jaxmc.core.user_code import call
+from jaxmc.functions.user_code import call
 
 
 class MetropolisHastings(MetropolisKernel):

@@ -5,9 +5,9 @@ import math
 import jax
 import jax.numpy as jnp
 
+from jaxmc.base.module import PyTree
 from jaxmc.core.integrator import integrate
 from jaxmc.core.metropolis import Proposal
-from jaxmc.core.module import PyTree
 from jaxmc.core.state import State
 from jaxmc.kernels.hmc import HMC
 

@@ -7,12 +7,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmc.core import arguments
+from jaxmc.base import arguments
+from jaxmc.base.module import PyTree
 from jaxmc.core.metropolis import MetropolisKernel, Proposal
-from jaxmc.core.module import PyTree
 from jaxmc.core.noise import Noise
 from jaxmc.core.state import State, select
-from jaxmc.core.user_code import call
+from jaxmc.functions.user_code import call
 from jaxmc.kernels.discrete import choose
 
 

@@ -6,10 +6,10 @@ from typing import Any, ClassVar, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxmc.core import arguments
+from jaxmc.base import arguments
+from jaxmc.base.module import PyTree, static
 from jaxmc.core.integrator import integrate
 from jaxmc.core.metropolis import DIVERGENCE
-from jaxmc.core.module import PyTree, static
 from jaxmc.core.scaled import ScaledKernel
 from jaxmc.core.searching import Search, SearchingKernel
 from jaxmc.core.state import Info, State, select

@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 
+from jaxmc.base.module import PyTree, static
 from jaxmc.core.metropolis import MetropolisKernel, Proposal
-from jaxmc.core.module import PyTree, static
 from jaxmc.core.noise import Noise
 from jaxmc.core.scaled import ScaledKernel, draw_normals
 from jaxmc.core.state import State

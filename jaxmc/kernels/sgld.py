@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 
-from jaxmc.core import arguments
+from jaxmc.base import arguments
+from jaxmc.base.module import PyTree, Scalar, static
 from jaxmc.core.kernel import Kernel
-from jaxmc.core.module import PyTree, Scalar, static
 from jaxmc.core.noise import Noise
 from jaxmc.core.posterior import Posterior
 from jaxmc.core.scaled import draw_normals

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.flatten_util import ravel_pytree
 
-from jaxmc.core import arguments
+from jaxmc.base import arguments
+from jaxmc.base.module import PyTree, Scalar
 from jaxmc.core.metrics import Metric
-from jaxmc.core.module import PyTree, Scalar
 from jaxmc.core.scaled import ScaledKernel
 from jaxmc.core.searching import Search, SearchingKernel
 from jaxmc.core.state import Info, State, select

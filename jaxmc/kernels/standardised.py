@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 from jax.scipy.linalg import cho_solve, solve_triangular
 
-from jaxmc.core.module import Array, Module, PyTree, static
+from jaxmc.base.module import Array, Module, PyTree, static
 from jaxmc.core.target import Target
 from jaxmc.kernels.hmc import HMC
 

@@ -7,10 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.flatten_util import ravel_pytree
 
-from jaxmc.core import arguments
+from jaxmc.base import arguments
+from jaxmc.base.module import PyTree, Scalar
 from jaxmc.core.kernel import Kernel
 from jaxmc.core.metropolis import Proposal, metropolis
-from jaxmc.core.module import PyTree, Scalar
 from jaxmc.core.noise import uniforms
 from jaxmc.core.state import Info, State
 

@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxmc.base.module import PyTree, static
 from jaxmc.core.metropolis import MetropolisKernel, Proposal
-from jaxmc.core.module import PyTree, static
 from jaxmc.core.noise import Noise
 from jaxmc.core.state import State
 

@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from jaxmc.core.module import PyTree
+from jaxmc.base.module import PyTree
 from jaxmc.core.state import Info, State
 from jaxmc.kernels.discrete import SiteKernel, at, choose
 

@@ -8,15 +8,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmc.adapters.base import Adapter
-from jaxmc.adapters.parts import EachRung
-from jaxmc.core import arguments
+from jaxmc.adapt.base import Adapter
+from jaxmc.adapt.parts import EachRung
+from jaxmc.base import arguments
+from jaxmc.base.estimate import Estimate
+from jaxmc.base.module import Array, PyTree, static
 from jaxmc.core.bridge import Gaussian, at_temperature, bridge
 from jaxmc.core.composite import Composite, Report
-from jaxmc.core.estimate import Estimate
 from jaxmc.core.kernel import Kernel, draw_step
 from jaxmc.core.metropolis import Proposal, metropolis
-from jaxmc.core.module import Array, PyTree, static
 from jaxmc.core.noise import Noise, normals
 from jaxmc.core.posterior import Posterior
 from jaxmc.core.state import Info, State, select

@@ -9,10 +9,10 @@ import jax
 import numpy as np
 from jax.typing import DTypeLike
 
-from jaxmc.core import arguments
-from jaxmc.core.estimate import Estimate
+from jaxmc.base import arguments
+from jaxmc.base.estimate import Estimate
+from jaxmc.base.module import PyTree
 from jaxmc.core.kernel import Kernel
-from jaxmc.core.module import PyTree
 from jaxmc.diagnostics.estimators import SamplingWarning
 from jaxmc.mixing.meetings import Pairs, Window
 

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jaxmc.base.module import Array, PyTree
 from jaxmc.core.composite import Composite
 from jaxmc.core.kernel import Kernel, overrides_step
-from jaxmc.core.module import Array, PyTree
 from jaxmc.core.noise import Noise
 from jaxmc.core.state import Info, State, select
 from jaxmc.finite.base import Chain

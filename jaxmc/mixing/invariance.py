@@ -7,13 +7,13 @@ import numpy as np
 import scipy
 from jax.typing import DTypeLike
 
-from jaxmc.adapt.window import flatten_chains
-from jaxmc.core import arguments
+from jaxmc.base import arguments
+from jaxmc.base.module import PyTree
 from jaxmc.core.kernel import Kernel
-from jaxmc.core.module import PyTree
-from jaxmc.core.precision import working_in
 from jaxmc.core.run import in_working_precision, run, start
 from jaxmc.diagnostics.names import Names
+from jaxmc.functions.precision import working_in
+from jaxmc.old.window import flatten_chains
 
 FALSE_ALARM = 1e-4
 """At most this share of right kernels fail."""

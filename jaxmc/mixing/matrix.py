@@ -12,25 +12,25 @@ import jax.numpy as jnp
 import numpy as np
 import scipy
 
-from jaxmc.adapt.window import flatten_chains
-from jaxmc.core.arguments import is_traced, tree_size
-from jaxmc.core.callbacks import as_words, read_on_host
-from jaxmc.core.host import is_tracing
+from jaxmc.base.arguments import is_traced, tree_size
+from jaxmc.base.host import is_tracing
+from jaxmc.base.memory import check_fits
+from jaxmc.base.module import Array, PyTree
 from jaxmc.core.kernel import Kernel
-from jaxmc.core.memory import check_fits
-from jaxmc.core.module import Array, PyTree
 from jaxmc.core.noise import step_key
-from jaxmc.core.precision import snapshot
-from jaxmc.core.program import compiled
 from jaxmc.core.run import with_chain_axis
 from jaxmc.core.state import State
 from jaxmc.core.tracing import trial
 from jaxmc.finite.backend import constant
 from jaxmc.finite.chain import MarkovChain
+from jaxmc.functions.callbacks import as_words, read_on_host
+from jaxmc.functions.precision import snapshot
+from jaxmc.functions.program import compiled
 from jaxmc.kernels.compositions import Mixture, Sequential
 from jaxmc.kernels.discrete import SiteKernel
 from jaxmc.mixing.coupling import check_separable
 from jaxmc.mixing.outcomes import outcomes
+from jaxmc.old.window import flatten_chains
 
 MOST_DENSE = 4096
 """Beyond this many states, the matrix is sparse."""

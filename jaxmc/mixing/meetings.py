@@ -10,16 +10,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from jaxmc.core import arguments
-from jaxmc.core.host import CHUNK_SECONDS
+from jaxmc.base import arguments
+from jaxmc.base.host import CHUNK_SECONDS
+from jaxmc.base.memory import check_fits, tree_bytes
+from jaxmc.base.module import Array, PyTree
 from jaxmc.core.kernel import Kernel
-from jaxmc.core.memory import check_fits, tree_bytes
-from jaxmc.core.module import Array, PyTree
 from jaxmc.core.noise import step_key
-from jaxmc.core.precision import working_in
 from jaxmc.core.run import in_working_precision, start
 from jaxmc.core.state import State, select
-from jaxmc.core.user_code import call
+from jaxmc.functions.precision import working_in
+from jaxmc.functions.user_code import call
 from jaxmc.mixing.coupling import couplable, coupled_step, forgetful, have_met
 
 LEAST_PAIRS = 1024

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxmc.base.module import Array, PyTree
 from jaxmc.core.metropolis import LEAST_LOG_RATE
-from jaxmc.core.module import Array, PyTree
 from jaxmc.core.noise import Noise
 from jaxmc.core.state import State
 from jaxmc.kernels.categorical import BitFlip, Informed, Weighing

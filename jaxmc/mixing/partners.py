@@ -13,8 +13,8 @@ import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 from jax.tree_util import Partial
 
+from jaxmc.base.module import Array, PyTree
 from jaxmc.core.kernel import Kernel
-from jaxmc.core.module import Array, PyTree
 from jaxmc.core.noise import Noise, chain_keys, uniforms
 from jaxmc.core.state import State, select
 from jaxmc.kernels.categorical import BitFlip, Menu, Weighing, draw_index

@@ -5,9 +5,9 @@ import jax.numpy as jnp
 import numpy as np
 import scipy
 
+from jaxmc.base.memory import check_fits
+from jaxmc.base.module import Array, PyTree
 from jaxmc.core.kernel import Kernel
-from jaxmc.core.memory import check_fits
-from jaxmc.core.module import Array, PyTree
 from jaxmc.core.noise import Noise, uniforms
 from jaxmc.core.state import Info, State, empty_info
 from jaxmc.finite.base import Chain

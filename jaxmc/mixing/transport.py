@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from jaxmc.core.module import Array
+from jaxmc.base.module import Array
 
 MOST_PAIRED = 32
 """Pairing outcomes by distance costs their number squared, so more than this are only paired if equal."""

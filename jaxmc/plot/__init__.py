@@ -1,6 +1,6 @@
 """Pictures of draws, of finite chains and of kernels at work. Each plot takes `ax` and returns it."""
 
-from jaxmc.core.optional import require
+from jaxmc.base.optional import require
 
 require("matplotlib", "jaxmc.plot")
 

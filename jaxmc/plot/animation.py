@@ -12,9 +12,9 @@ from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from PIL import Image
 
-from jaxmc.core import arguments
+from jaxmc.base import arguments
+from jaxmc.base.module import PyTree
 from jaxmc.core.kernel import Kernel
-from jaxmc.core.module import PyTree
 from jaxmc.plot import bins, canvas
 from jaxmc.plot.density import Density
 from jaxmc.plot.page import page

@@ -6,7 +6,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
-from jaxmc.core import arguments
+from jaxmc.base import arguments
 from jaxmc.diagnostics import estimators
 from jaxmc.plot import canvas
 from jaxmc.plot.quantities import MAX_QUANTITIES, Choice, Quantities

@@ -8,12 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 from matplotlib.axes import Axes
 
-from jaxmc.core.arguments import tree_size
-from jaxmc.core.module import PyTree
-from jaxmc.core.precision import precision_of
+from jaxmc.base.arguments import tree_size
+from jaxmc.base.module import PyTree
 from jaxmc.core.target import Target
-from jaxmc.inference.result import Result
+from jaxmc.functions.precision import precision_of
 from jaxmc.plot.bins import Span
+from jaxmc.sampling.result import Result
 
 POINTS = {1: 512, 2: 160}
 """Grid points on each axis, by dimension: one for every few pixels."""

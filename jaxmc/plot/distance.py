@@ -7,7 +7,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
-from jaxmc.core import arguments
+from jaxmc.base import arguments
 from jaxmc.finite.chain import MarkovChain
 from jaxmc.mixing.bounds import CAUTION, MixingBound
 from jaxmc.plot import canvas

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxmc.core.arguments import is_traced
+from jaxmc.base.arguments import is_traced
 from jaxmc.finite.chain import MarkovChain
 
 

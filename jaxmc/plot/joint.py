@@ -8,12 +8,12 @@ from matplotlib.axes import Axes
 from matplotlib.colors import LinearSegmentedColormap, LogNorm
 from matplotlib.ticker import MaxNLocator
 
-from jaxmc.core import arguments
+from jaxmc.base import arguments
 from jaxmc.core.run import Trace
-from jaxmc.inference.result import Result
 from jaxmc.plot import bins, canvas
 from jaxmc.plot.density import SHADES, Density, own_target
 from jaxmc.plot.quantities import Choice, Quantities
+from jaxmc.sampling.result import Result
 
 MAX_PAIRED = 6
 """Their 21 panels fill a screen."""

@@ -9,12 +9,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxmc.core import arguments
-from jaxmc.core.module import PyTree
+from jaxmc.base import arguments
+from jaxmc.base.module import PyTree
 from jaxmc.core.run import Trace
 from jaxmc.diagnostics.names import Names
-from jaxmc.inference.coordinates import named_leaves
-from jaxmc.inference.result import Result
+from jaxmc.results.coordinates import named_leaves
+from jaxmc.sampling.result import Result
 
 type Choice = str | Iterable[str] | None
 

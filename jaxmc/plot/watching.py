@@ -10,11 +10,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmc.core import arguments
+from jaxmc.base import arguments
+from jaxmc.base.memory import check_draws_fit
+from jaxmc.base.module import PyTree
 from jaxmc.core.kernel import Kernel
-from jaxmc.core.memory import check_draws_fit
 from jaxmc.core.metropolis import MetropolisKernel
-from jaxmc.core.module import PyTree
 from jaxmc.core.posterior import Posterior
 from jaxmc.core.run import run, start
 from jaxmc.core.state import State

@@ -4,7 +4,7 @@ import os
 import uuid
 from pathlib import Path
 
-from jaxmc.core.module import PyTree
+from jaxmc.base.module import PyTree
 from jaxmc.storage import codec
 
 

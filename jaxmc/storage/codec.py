@@ -12,9 +12,9 @@ from typing import IO, Any
 import jax
 import numpy as np
 
+from jaxmc.base.module import Module, PyTree
 from jaxmc.core.constraints import Constraint
 from jaxmc.core.kernel import Kernel
-from jaxmc.core.module import Module, PyTree
 from jaxmc.core.state import Info, State
 
 VERSION = 1

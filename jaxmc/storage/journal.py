@@ -15,7 +15,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxmc.core.module import PyTree
+from jaxmc.base.module import PyTree
 from jaxmc.storage import codec
 from jaxmc.storage.codec import StorageError
 

@@ -3,9 +3,9 @@ import pytest
 from scipy import stats
 
 import jaxmc
-from jaxmc.adapt import hamiltonian, metric, step_size
-from jaxmc.adapters.stragglers import shortfall
+from jaxmc.adapt.stragglers import shortfall
 from jaxmc.core.metrics import Metric
+from jaxmc.old import hamiltonian, metric, step_size
 
 RNG = np.random.default_rng(0)
 

@@ -9,7 +9,7 @@ import pytest
 
 import jaxmc
 from jaxmc import MarkovChain
-from jaxmc.core.arguments import namespace
+from jaxmc.base.arguments import namespace
 from tests.finite.support import (
     OZ,
     birth_death,

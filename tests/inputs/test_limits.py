@@ -60,7 +60,7 @@ jaxmc.run(kernel, numpy.zeros((1, 1000)), key=key, num_steps=600_000)
 
 def test_hosts_agree_on_the_room_for_draws(monkeypatch):
     """Another host's room is 40 draws. Clocks go through the same call, and are far below that."""
-    monkeypatch.setattr("jaxmc.inference.runner.Runner.agree", lambda self, value: min(value, 40))
+    monkeypatch.setattr("jaxmc.sampling.runner.Runner.agree", lambda self, value: min(value, 40))
     with pytest.warns(jaxmc.SamplingWarning):
         assert sample(normal, 0.0, num_chains=4, num_warmup=50).draws.shape == (4, 40)
 

@@ -18,8 +18,8 @@ from hypothesis import strategies as st
 from scipy import stats
 
 import jaxmc
-from jaxmc.inference import ensemble
-from jaxmc.inference.progress import Progress
+from jaxmc.sampling import ensemble
+from jaxmc.sampling.progress import Progress
 from jaxmc.storage import codec, journal
 from tests.support import assert_follows, normal, sample
 
@@ -257,7 +257,7 @@ def test_a_time_budget_ends_a_run_with_its_draws(tmp_path):
 
 def test_draws_too_many_for_memory_go_to_disk(tmp_path, monkeypatch):
     whole = fitted(target_ess=20_000)
-    monkeypatch.setattr("jaxmc.core.memory.memory_bytes", lambda: 10**5)
+    monkeypatch.setattr("jaxmc.base.memory.memory_bytes", lambda: 10**5)
     with pytest.raises(MemoryError, match=r"thin=.*record=.*spill="):
         fitted(target_ess=20_000)
     spilled = fitted(target_ess=20_000, spill=tmp_path)

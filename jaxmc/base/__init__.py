@@ -1,0 +1,1 @@
+"""Pytrees, checks of arguments, and the limits of the machine."""

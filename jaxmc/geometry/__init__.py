@@ -1,0 +1,1 @@
+"""The shapes that make a posterior hard: hierarchies and separate modes."""

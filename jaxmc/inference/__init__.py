@@ -1,1 +1,0 @@
-"""`sample`: starts, warm-up, stopping, and the result with its verdict."""

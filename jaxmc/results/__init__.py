@@ -1,0 +1,1 @@
+"""What is made of the draws: the verdict, the summary and exports."""

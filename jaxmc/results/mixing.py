@@ -1,0 +1,92 @@
+"""Measure how well the chains have mixed, ranking only the quantities whose verdict could turn on it."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from jaxmc.base.arguments import tree_size
+from jaxmc.base.module import PyTree
+from jaxmc.diagnostics import series
+from jaxmc.diagnostics.series import TAILS, Series, Statistic
+from jaxmc.sampling.layout import NUM_STARTS
+
+RHAT_LIMIT = 1.01
+"""The limit of Vehtari et al. (2021)."""
+
+CLEAR_ESS_PER_CHAIN = 300
+"""R-hat squared is about 1 + 2 / (ESS per chain), so with this much it is far inside its limit."""
+
+CLEAR_MARGIN = 1.15
+"""How far a bulk ESS predicted from the median's must pass the target for ranking to be needless."""
+
+
+class Screen(NamedTuple):
+    """For each quantity: `series.varies`, and the ESS of its tails and of its median. None needs a sort."""
+
+    varies: np.ndarray
+    tail: np.ndarray
+    median: np.ndarray
+
+
+class Mixing(NamedTuple):
+    """For each quantity: its least ESS, its R-hat, and how many times too short the run is for R-hat.
+
+    A quantity that is the same in every draw, such as the diagonal of a correlation matrix, has infinite
+    ESS. One with a draw that is not finite has NaN. R-hat is 1 where it was not needed.
+    """
+
+    ess: np.ndarray
+    rhat: np.ndarray
+    shortfall: np.ndarray
+
+
+def tabulate(draws: PyTree, statistics: Sequence[Statistic], only: np.ndarray | None = None) -> np.ndarray:
+    """The statistics of each scalar quantity in a pytree of draws, or of those in a mask, one to a column."""
+    leaves = [leaf.reshape(*leaf.shape[:2], -1) for leaf in jax.tree.leaves(draws) if leaf.size]
+    if len(leaves) > 1 and tree_size(leaves) <= 10 * series.BLOCK_SIZE:
+        leaves = [np.concatenate(leaves, -1)]  # Many small leaves then cost one call.
+    ends = np.cumsum([leaf.shape[-1] for leaf in leaves])
+    masks = np.split(np.ones(ends[-1], bool) if only is None else only, ends[:-1])
+    pairs = zip(leaves, masks, strict=True)
+    return np.hstack([series.compute(leaf, statistics, mask) for leaf, mask in pairs if mask.any()])
+
+
+def screen(draws: PyTree) -> Screen:
+    """The cheap statistics, from which the next round is sized."""
+    varies, low, high, median = tabulate(
+        draws, [series.varies, lambda block: block.ess_quantiles(*TAILS, 0.5)]
+    )
+    return Screen(varies, np.where(varies == 0, np.inf, np.minimum(low, high) * varies), median)
+
+
+def measure(draws: PyTree, screened: Screen, superchains: np.ndarray, least_ess: float) -> Mixing:
+    """Add bulk ESS and R-hat to `screened`, for the quantities that it does not already clear."""
+    num_chains, length = jax.tree.leaves(draws)[0].shape[:2]
+    # Normal scores correlate at most pi / 2 times as much as their signs do.
+    time = num_chains * length / screened.median
+    bulk = num_chains * length / np.maximum(time, 1 + np.pi / 2 * (time - 1))
+    ess, rhat, shortfall = np.minimum(screened.tail, bulk), np.ones_like(bulk), np.zeros_like(bulk)
+    clear = (bulk >= CLEAR_MARGIN * least_ess) & (ess >= CLEAR_ESS_PER_CHAIN * num_chains)
+    ess = np.where(screened.varies == 0, np.inf, ess)
+    if (ranked := (screened.varies == 1) & ~clear).any():
+        groups = np.argsort(superchains).reshape(superchains.max() + 1, -1)
+        statistics = [Series.ess_bulk, Series.rhat_rank, lambda block: _nested_rhat(block, groups)]
+        bulk, rhat[ranked], nested = tabulate(draws, statistics, ranked)
+        ess[ranked] = np.minimum(screened.tail[ranked], bulk)
+        # R-hat squared exceeds 1 by about the autocorrelation time over the length of a half chain. Many
+        # short chains get that allowance, for a time of 10. Nested R-hat holds them to the usual limit.
+        allowed = RHAT_LIMIT**2 - 1
+        shortfall[ranked] = np.maximum(
+            (rhat[ranked] ** 2 - 1) / (allowed if num_chains <= NUM_STARTS else max(allowed, 20 / length)),
+            (nested**2 - 1) / (allowed + 2 / (groups.shape[1] * length)),
+        )
+    return Mixing(ess, rhat, shortfall)
+
+
+def _nested_rhat(block: Series, groups: np.ndarray) -> np.ndarray:
+    if groups.shape[1] == 1:
+        return np.ones(len(block.values))
+    both = block.scores, block.folded_scores
+    return np.fmax(*(series.nested_rhat(z.reshape(len(z), groups.size, -1), groups) for z in both))

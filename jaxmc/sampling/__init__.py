@@ -1,0 +1,1 @@
+"""`sample`: starts, the loop over chunks, stopping and fallbacks."""

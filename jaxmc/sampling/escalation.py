@@ -1,0 +1,121 @@
+"""Recognise why HMC is failing, and choose a kernel that is right there."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxmc.base.module import PyTree
+from jaxmc.core.state import Info, State
+from jaxmc.core.target import Target
+from jaxmc.diagnostics.names import Names
+from jaxmc.geometry import hierarchy, peaks
+from jaxmc.kernels.gibbs import ExactDraw
+from jaxmc.kernels.hmc import HMC
+from jaxmc.kernels.random_walk import RandomWalk
+from jaxmc.kernels.standardised import StandardisedHMC
+from jaxmc.kernels.tempering import ParallelTempering
+from jaxmc.mixing.coupling import elementary
+from jaxmc.old.tuner import MAPPED_STEPS
+from jaxmc.old.window import Window
+from jaxmc.results.verdict import EBFMI_LIMIT, FUNNEL_EBFMI, RUNAWAY, broken_gradients, pooled_ebfmi
+from jaxmc.sampling.request import Request
+
+LONG = 64
+"""Trajectories of more steps than this show a shape that no linear metric can mend."""
+
+ROUGH_STEP, ROUGH_RATE = 0.03, 0.95
+"""Steps this small, with no divergence, follow a smooth density almost exactly.
+
+Rejections then mean jumps.
+"""
+
+MOST_TEMPERED = 2000
+"""The most coordinates for which a ladder of replicas is tried unasked."""
+
+
+def symptoms(kernel: Any, info: Info) -> set[str]:
+    """What some draws show at almost no cost. HMC may yet succeed if it is only "long" or "strained"."""
+    if not isinstance(kernel, HMC):
+        return set()
+    ebfmi = pooled_ebfmi(info.energy.T)
+    most = 0.75 * MAPPED_STEPS if isinstance(kernel, StandardisedHMC) else LONG
+    signs = {
+        "ebfmi": ebfmi < EBFMI_LIMIT,
+        "strained": ebfmi < FUNNEL_EBFMI,
+        "long": info.num_evaluations.mean() > most,
+    }
+    return {name for name, shown in signs.items() if shown}
+
+
+def remedies(
+    request: Request, kernel: Any, window: Window, states: State, kinds: set[str], version: bytes
+) -> Iterator[Request]:
+    """Better requests, best first, given the tuned `kernel`'s draws and the `kinds` of its trouble."""
+    if not np.abs(window.points).max() < RUNAWAY or window.points.dtype.kind != "f":
+        return
+    names = Names.of_chains(states.free)
+
+    def using(kind: Any, note: str, *fields: Any, **options: Any) -> Request:
+        given = {"args": request.kernel.args, "constraints": kernel.constraints}
+        return request.noting(
+            note, kernel=kind(kernel.log_density, *fields, **options, **given), automatic=False
+        )
+
+    def tempered(plain: bool) -> list[Request]:
+        if any(isinstance(part, ExactDraw) for part in elementary(kernel)):
+            return []
+        if len(names) > MOST_TEMPERED or not (found := peaks.find_peaks(window, plain)):
+            return []
+        note = f"Tempering weighed {found.number} peaks, which differ in {names.listed(found.apart)}."
+        return [
+            using(
+                ParallelTempering,
+                note,
+                request.kernel,
+                centre=found.centre,
+                width=found.width,
+                from_prior=False,
+            )
+        ]
+
+    if {"slow", "rhat", "stuck"} & kinds and (apart := tempered(plain=True)):
+        yield from apart
+        return
+    if type(kernel) is HMC and not request.patient and kinds - {"slow"}:
+        for found in _hierarchies(
+            kernel, window, states.free, kinds <= {"long", "slow", "strained"}, version
+        ):
+            others = names.listed(np.setdiff1d(np.arange(len(names)), found.latent))
+            note = f"The shape of {names.listed(found.latent)} varies with {others}, so it was standardised."
+            yield using(StandardisedHMC, note, hierarchy=found)
+        info = window.info
+        is_rough = (
+            kernel.step_size < ROUGH_STEP
+            and not info.diverging.any()
+            and info.acceptance_rate.mean() < ROUGH_RATE
+        )
+        # A density that falls to zero at an edge has a pole in its gradient there, which flings trajectories.
+        at_an_edge = kinds == {"divergences"} and ((info.acceptance_rate == 0) & ~info.diverging).any()
+        if is_rough or at_an_edge:
+            jumps = "The gradient misleads at jumps or edges of log_density, so a random walk was used."
+            yield using(RandomWalk, broken_gradients(kernel, states) or jumps)
+    if {"rhat", "stuck"} & kinds:
+        yield from tempered(plain=False)
+
+
+def _hierarchies(kernel: HMC, window: Window, free: PyTree, only_slow: bool, version: bytes) -> Iterator[Any]:
+    """A run that is only slow is given up for nothing less than a cheap map of most coordinates."""
+    target = Target(kernel.log_density, args=kernel.args, constraints=kernel.constraints)
+    try:
+        curved = hierarchy.from_derivatives(target, window, jax.tree.map(lambda leaf: leaf[0], free), version)
+    except (NotImplementedError, TypeError, ValueError):
+        curved = None  # JAX cannot take third derivatives of every function that has a gradient.
+    # Derivatives find few Gaussian coordinates in a hierarchy of another family.
+    for found in sorted(
+        filter(None, (curved, hierarchy.from_draws(window))), key=lambda each: -len(each.latent)
+    ):
+        is_cheap = not getattr(found, "dense", False) and 2 * len(found.latent) >= window.points.shape[-1]
+        if is_cheap or not only_slow:
+            yield found

@@ -1,0 +1,81 @@
+"""How many chains to run, and how to group them."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxmc.base.host import largest_divisor, on_cpu
+from jaxmc.base.limits import num_cores
+from jaxmc.base.memory import check_fits
+from jaxmc.core.state import Info
+from jaxmc.core.tracing import Trial
+
+NUM_STARTS = 32
+"""The most distinct starts. More chains than this share them, which is what nested R-hat needs."""
+
+LEAST_GROUP = 8
+"""Fewer chains than this on a core leave its vector units idle."""
+
+CPU_ROOM, ACCELERATOR_ROOM = (2**20, 2**25), (2**18, 2**27)
+"""About how many numbers, over all chains, the positions and the log density's largest array should hold."""
+
+MOST_CHAINS = 2048
+"""On an accelerator, more chains than this cost more to check on the host than they save."""
+
+COPIES = 16
+"""At least this many copies of a chain's state are held at once: a window of draws, and their gradients."""
+
+LONG_RUN = 4000
+"""The ESS from which a CPU gains by 32 chains rather than 16. Each chain pays for its own warm-up."""
+
+
+class Layout(NamedTuple):
+    """The shape of an ensemble.
+
+    Attributes:
+        size: The free coordinates of one chain.
+        num_chains: All the chains.
+        num_groups: Equal groups of them, one for each thread.
+        superchains: For each chain, the start that it takes. Neighbours share one.
+    """
+
+    size: int
+    num_chains: int
+    num_groups: int
+    superchains: np.ndarray
+
+
+def choose_layout(
+    size: int,
+    work: Trial,
+    num_chains: int | None,
+    target_ess: float | None,
+    ensemble: bool = False,
+    num_groups: int | None = None,
+) -> Layout:
+    """Lay out chains, given the size of a position and the `work` on one.
+
+    `num_groups` is that of the devices.
+
+    The chains of an `ensemble` kernel move by each other, so each group needs enough of them, all distinct.
+    """
+    held = (num_chains or 0) * 8 * (COPIES * (size + len(Info._fields)) + work.largest_array)
+    check_fits(f"{num_chains or 0:,} chains", held, "Lower num_chains.")
+    if num_groups and num_chains and num_chains % num_groups:
+        raise ValueError(f"num_chains must be a multiple of the {num_groups} devices, but is {num_chains}.")
+    if ensemble:
+        num_chains = num_chains or (num_groups or 2) * max(4 * size, 16)
+        halved = num_chains % 4 == 0 and num_chains >= 8 * size + 8
+        return Layout(size, num_chains, num_groups or 1 + halved, np.arange(num_chains))
+    if num_chains is None:
+        most = (32 if (target_ess or 0) >= LONG_RUN else 16) if on_cpu() else MOST_CHAINS
+        room = np.divide(CPU_ROOM if on_cpu() else ACCELERATOR_ROOM, (size, work.largest_array)).min()
+        num_chains = 2 ** int(np.log2(np.clip(room, LEAST_GROUP, most)))
+        num_chains = (
+            num_chains if num_groups is None else num_groups * max(num_chains // num_groups, LEAST_GROUP)
+        )
+    most_groups = min(num_cores(), max(num_chains // LEAST_GROUP, 2)) if on_cpu() else 1
+    num_groups = num_groups or largest_divisor(num_chains, most_groups)
+    num_starts = largest_divisor(num_chains, NUM_STARTS)
+    superchains = np.arange(num_chains) // (num_chains // num_starts if num_starts >= LEAST_GROUP else 1)
+    return Layout(size, num_chains, num_groups, superchains)

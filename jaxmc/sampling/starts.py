@@ -1,0 +1,134 @@
+"""Disperse the chains around the user's one starting point, and say why if there is nowhere to start."""
+
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.flatten_util import ravel_pytree
+from jax.tree_util import keystr
+
+from jaxmc.base.module import PyTree
+from jaxmc.core.kernel import Kernel
+from jaxmc.core.state import State
+from jaxmc.core.target import Target
+from jaxmc.core.tracing import Trial
+from jaxmc.old.window import flatten_chains
+from jaxmc.sampling.layout import Layout
+
+RADIUS = 2.0
+"""Starts lie within this distance of `init` in each free coordinate, as is usual since Stan."""
+
+SEARCH_RADII = RADIUS * np.tile([1, 1, 0.1, 10, 1e-3, 100, 1e-6, 1e4], 4)
+"""The radii tried while no start at all is valid."""
+
+ATTEMPTS = 40
+"""Invalid starts are drawn again around valid ones this often, each time at half the distance."""
+
+
+class NoStartError(ValueError):
+    """The log density is not finite at any start."""
+
+
+def free_shapes(kernel: Kernel, init: PyTree) -> PyTree:
+    """The shapes of a position in free coordinates."""
+    return init if kernel.constraints is None else _unconstrain.eval_shape(kernel, init)
+
+
+def start_shapes(kernel: Kernel, init: PyTree, layout: Layout, version: bytes) -> State:
+    """The shapes of the states that `disperse` returns."""
+    return _evaluate.eval_shape(kernel, init, _no_offsets(layout), version)[0]
+
+
+def disperse(
+    kernel: Kernel, init: PyTree, layout: Layout, tried: Trial, record: Any, rng: np.random.Generator
+) -> State:
+    """A valid state for each chain. Those of a superchain share one, and the first is `init` if it can be."""
+    offsets, superchains = _no_offsets(layout), layout.superchains
+    num_starts = superchains.max() + 1
+
+    def evaluate() -> tuple[State, np.ndarray]:
+        states, round_trip = jax.device_get(_evaluate(kernel, init, offsets[superchains], tried.version))
+        check_inside(kernel, init, round_trip, "init")
+        tried.check_indices(kernel, states.free, record)
+        valid = np.isfinite(states.log_density)
+        if states.gradient is not None:
+            valid &= np.isfinite(flatten_chains(states.gradient)).all(1)
+        return states, valid.reshape(num_starts, -1)[:, 0]
+
+    def scatter(starts: np.ndarray, centres: Any, radius: float) -> None:
+        offsets[starts] = centres + rng.uniform(-radius, radius, (len(starts), offsets.shape[1]))
+
+    scatter(np.arange(1, num_starts), 0, RADIUS)
+    states, valid = evaluate()
+    at_init = float(states.log_density[0])
+    for radius in SEARCH_RADII:
+        if valid.any():
+            break
+        scatter(np.arange(num_starts), 0, radius)
+        states, valid = evaluate()
+    if not valid.any():
+        raise NoStartError(_no_start(kernel, at_init))
+    for radius in [*(RADIUS / 2 ** np.arange(ATTEMPTS)), 0]:
+        if valid.all():
+            break
+        invalid = np.flatnonzero(~valid)
+        scatter(invalid, offsets[rng.choice(np.flatnonzero(valid), len(invalid))], radius)
+        states, valid = evaluate()
+    return states
+
+
+def states_at(kernel: Kernel, init: PyTree, layout: Layout, version: bytes, points: np.ndarray) -> State:
+    """The states of a continuous kernel at flat free points, by the program that `disperse` compiled."""
+
+    def evaluate(offsets: np.ndarray) -> Any:
+        return jax.device_get(_evaluate(kernel, init, offsets, version))
+
+    return evaluate(points - flatten_chains(evaluate(_no_offsets(layout))[1][0], 0))[0]
+
+
+def _no_offsets(layout: Layout) -> np.ndarray:
+    return np.zeros((layout.num_chains, layout.size))
+
+
+_unconstrain = jax.jit(lambda kernel, position: kernel.unconstrain(position))
+
+
+@partial(jax.jit, static_argnums=3)
+def _evaluate(kernel: Kernel, init: PyTree, offsets: jax.Array, version: bytes) -> tuple[State, PyTree]:
+    free = kernel.unconstrain(init)
+    _, unravel = ravel_pytree(jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, offsets.dtype), free))
+
+    def at(offset: jax.Array) -> State:
+        return kernel.evaluate(kernel.displace(free, unravel(offset)))
+
+    return jax.vmap(at)(offsets), (free, kernel.constrain(free)[0])
+
+
+def check_inside(kernel: Target, init: PyTree, round_trip: PyTree, name: str) -> None:
+    """Raise unless `init` is finite and meets the constraints, given it in free coordinates and back."""
+    frees, backs = map(jax.tree.leaves, round_trip)
+    leaves = zip(jax.tree.leaves_with_path(init), kernel.constraint_list(init), frees, backs, strict=True)
+    for (path, leaf), constraint, free, back in leaves:
+        given = np.asarray(leaf)
+        if not np.isfinite(given).all():
+            raise ValueError(f"{name}{keystr(path)} must be finite, but is {given}.")
+        if constraint is not None and not (
+            np.isfinite(free).all()
+            and np.allclose(back, given, 1e-2, 1e-3 * max(np.abs(given).max(initial=0), 1))
+        ):
+            raise ValueError(f"{name}{keystr(path)} must be {constraint.describe()}, but is {given}.")
+
+
+def _no_start(kernel: Kernel, at_init: float) -> str:
+    culprits = [
+        f"args{keystr(path)}" for path, leaf in jax.tree.leaves_with_path(kernel.args) if np.any(leaf != leaf)
+    ]
+    if culprits:
+        remedy = f"{', '.join(culprits)} holds a NaN: remove or fill in the missing values."
+    elif np.isfinite(at_init):
+        remedy = "Its gradient is infinite there: look for a root or a division at zero."
+    else:
+        remedy = "Check the data for NaN, start inside the support, and declare bounds with constraints=."
+    return f"log_density is not finite at any start: it is {at_init} at init. {remedy}"

@@ -1,0 +1,271 @@
+"""Adaptive tempered sequential Monte Carlo: the evidence, and updates for new data."""
+
+import warnings
+from collections.abc import Callable
+from contextlib import closing
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+import scipy
+from jax.tree_util import Partial
+from jax.typing import DTypeLike
+
+from jaxmc.base import arguments
+from jaxmc.base.estimate import Estimate
+from jaxmc.base.host import serial_blas
+from jaxmc.base.memory import check_fits
+from jaxmc.base.module import PyTree
+from jaxmc.core.bridge import at_temperature, between, bridge
+from jaxmc.core.composite import unaimed
+from jaxmc.core.kernel import Kernel
+from jaxmc.core.noise import chain_keys
+from jaxmc.core.posterior import Posterior
+from jaxmc.core.target import NotDifferentiableError, Target
+from jaxmc.core.tracing import trial
+from jaxmc.diagnostics.estimators import SamplingWarning
+from jaxmc.direct.resampling import leading_shape, systematic
+from jaxmc.functions.precision import snapshot, working_in
+from jaxmc.functions.user_code import call
+from jaxmc.kernels.compositions import Cycle
+from jaxmc.kernels.hmc import HMC
+from jaxmc.kernels.random_walk import RandomWalk
+from jaxmc.old.tuner import Tuner, with_tunable_metric
+from jaxmc.sampling.ensemble import Ensemble
+from jaxmc.sampling.layout import COPIES, choose_layout
+from jaxmc.sampling.starts import check_inside
+
+ISLANDS = 32
+"""Groups of particles that never trade members. Their spread gives the standard error."""
+
+KEPT = 0.7
+"""Each rise in temperature keeps this share of the effective sample size."""
+
+MOVES, MOST_ROUNDS, FORGOTTEN = 4, 40, 0.1
+"""Resampled particles move in rounds until their likelihoods correlate this little with the old ones."""
+
+LEVEL = 1.1
+"""Or, as within separate peaks, until they get no further than this times as far in twice the time."""
+
+LEAST_MOVING, MOST_UNEVEN = 0.2, 4
+"""A run is not trusted if a lesser share of particles move, or the islands' weights have a greater mean
+square: that leaves 8 of them that count."""
+
+MOST_STAGES = 2000
+"""It bounds the time."""
+
+
+class Particles(NamedTuple):
+    """What sequential Monte Carlo returns.
+
+    Attributes:
+        draws: Equally weighted, with leaves shaped (32, draw, ...), as if from chains.
+        log_evidence: With its standard error.
+        inverse_temperatures: The stages that it took.
+    """
+
+    draws: PyTree
+    log_evidence: Estimate
+    inverse_temperatures: np.ndarray
+
+
+class Outcome(NamedTuple):
+    """The `particles` of one pass, and whether they `mixed`."""
+
+    particles: Particles
+    mixed: bool
+
+
+def evidence(
+    posterior: Posterior,
+    draw_prior: Callable[[jax.Array], PyTree],
+    *,
+    key: jax.Array,
+    args: tuple[Any, ...] = (),
+    constraints: PyTree = None,
+    kernel: Kernel | None = None,
+    num_particles: int = 4096,
+    dtype: DTypeLike = np.float64,
+) -> Particles:
+    """The log of the likelihood's mean under the prior, and posterior draws.
+
+    Args:
+        posterior: The likelihood must keep its constant terms. The prior need not.
+        draw_prior: `draw_prior(key)` is one exact draw from the prior.
+        kernel: The move to tune. By default HMC, or a random walk if there is no derivative.
+        num_particles: Rounded up to a multiple of 32. The standard error falls as its root.
+        dtype: As for `sample`.
+    """
+    if not isinstance(posterior, Posterior):
+        raise TypeError(
+            "posterior must be a jaxmc.Posterior(log_prior, log_likelihood), to keep the two apart."
+        )
+    arguments.function("draw_prior", draw_prior)
+    with working_in(dtype):
+        rng = arguments.generator(key)
+        target = snapshot(Target(posterior, args=args, constraints=constraints))
+        starts = jax.vmap(partial(call, draw_prior))(chain_keys(key, (whole_islands(num_particles),)))
+        return announced(_on_users_scale(bridge(target, None), target, starts, kernel, rng))
+
+
+def update(
+    log_density: Callable[..., Any],
+    draws: PyTree,
+    *,
+    key: jax.Array,
+    args: tuple[Any, ...],
+    new_args: tuple[Any, ...],
+    constraints: PyTree = None,
+    kernel: Kernel | None = None,
+    num_particles: int = 4096,
+    dtype: DTypeLike = np.float64,
+) -> Particles:
+    """Carry `draws` of `log_density(position, *args)` to `log_density(position, *new_args)`.
+
+    `new_args` holds all the data, old and new, and `draws` is shaped (chain, draw, ...). `log_evidence` is
+    the log ratio of the two integrals: how well the old data predicted the new. The rest is as in `evidence`.
+    """
+    rng, size = arguments.generator(key), int(np.prod(leading_shape("draws", draws, 2)))
+    if size < 2 * ISLANDS:
+        raise ValueError(f"draws must hold at least {2 * ISLANDS} draws, but holds {size}.")
+    # In order, so that islands are runs of draws, and their spread shows the chains' autocorrelation too.
+    rows = systematic(np.zeros(size), whole_islands(num_particles), rng)
+    starts = jax.tree.map(lambda leaf: np.reshape(leaf, (size, *leaf.shape[2:]))[rows], draws)
+    with working_in(dtype):
+        old, new = (snapshot(Target(log_density, args=x, constraints=constraints)) for x in (args, new_args))
+        path = between(Partial(Target.free_log_density, old), new)
+        return announced(_on_users_scale(path, new, starts, kernel, rng))
+
+
+def whole_islands(num_particles: int) -> int:
+    """The number of particles, rounded up."""
+    count = -(-arguments.count("num_particles", num_particles, least=4 * ISLANDS) // ISLANDS) * ISLANDS
+    check_fits(f"{count:,} particles", 8 * COPIES * count, "Lower num_particles.")
+    return count
+
+
+def announced(outcome: Outcome) -> Particles:
+    """The particles, after a warning to the caller of a public function if they cannot be trusted."""
+    if not outcome.mixed:
+        warnings.warn(
+            "The particles did not mix, or a few groups of them carry all the weight, so the evidence and "
+            "its error cannot be trusted. Raise num_particles, or pass a better kernel.",
+            SamplingWarning,
+            stacklevel=3,
+        )
+    return outcome.particles
+
+
+def temper(path: Posterior, free: PyTree, kernel: Kernel | None, rng: np.random.Generator) -> Outcome:
+    """Carry draws of the base of a path to its end, in free coordinates."""
+    if kernel is None:
+        try:  # As a part, HMC is tuned to the shape within a peak, and not to the distance between peaks.
+            return temper(path, free, Cycle(unaimed, [HMC]), rng)
+        except NotDifferentiableError:
+            return temper(path, free, RandomWalk(unaimed), rng)
+    if not isinstance(kernel, Kernel) or kernel.ensemble or not kernel.exact:
+        raise TypeError(
+            "kernel must be an exact kernel for single chains, such as jaxmc.HMC(log_density), "
+            f"but is {kernel!r}."
+        )
+    free = kernel.as_arrays("The particles", free)
+    with serial_blas(), np.errstate(all="ignore"):
+        return _temper(path, free, snapshot(kernel), rng)
+
+
+def _on_users_scale(path: Posterior, target: Target, starts: PyTree, kernel: Any, rng: Any) -> Outcome:
+    if kernel is None and any(leaf.dtype.kind != "f" for leaf in jax.tree.leaves(starts)):
+        raise TypeError("The draws hold integers, so pass a kernel that can move them, such as jaxmc.Gibbs.")
+    starts = snapshot(starts, "draws", integers=False)
+    free = jax.device_get(jax.vmap(target.unconstrain)(starts))
+    check_inside(target, starts, (free, jax.vmap(target.constrain)(free)[0]), "The draws")
+    outcome = temper(path, free, kernel, rng)
+    draws, _ = jax.vmap(jax.vmap(target.constrain))(outcome.particles.draws)
+    return outcome._replace(particles=outcome.particles._replace(draws=jax.device_get(draws)))
+
+
+def _temper(path: Posterior, free: PyTree, kernel: Kernel, rng: np.random.Generator) -> Outcome:
+    one, count = jax.tree.map(lambda leaf: leaf[0], free), len(jax.tree.leaves(free)[0])
+    tuner = Tuner(with_tunable_metric(kernel.aimed(Target(unaimed)), one))
+    work = trial(at_temperature(tuner.kernel, path, 0.5), one, None)
+    work.check_indices(at_temperature(tuner.kernel, path, 0.5), free, None)
+    version = work.version
+    layout = choose_layout(arguments.tree_size(one), work, count, None)
+    powers, log_weights, unmixed = [0.0], np.zeros(ISLANDS), 0
+    everyone, still = np.ones(count, bool), np.zeros(count)
+
+    def tempered() -> Kernel:
+        return at_temperature(tuner.kernel, path, powers[-1])
+
+    def fits_at(free: PyTree) -> np.ndarray:
+        return np.asarray(_fits(path, free, version), float).reshape(ISLANDS, -1)
+
+    def move(rows: np.ndarray, before: np.ndarray) -> tuple[PyTree, np.ndarray, bool]:
+        """Particles copied from `rows`, moved until they have forgotten the likelihoods `before`."""
+        chosen = jax.tree.map(lambda leaf: leaf[rows], free)
+        ensemble.states = jax.device_get(_states(tempered(), chosen, version))
+        if not ensemble.num_steps:
+            tuner.begin(ensemble.states)
+            tuner.arrive()
+        distances, before = [], before.ravel()[rows]
+        for _ in range(MOST_ROUNDS):
+            window = ensemble.explore(tempered(), MOVES, tuner.thin, still, 0.0)
+            tuner.refine([window], everyone)
+            moved = ensemble.states.free
+            after = fits_at(moved)
+            distances.append(np.median(abs(after.ravel() - before)))
+            levelled = len(distances) > 1 and 0 < distances[-1] < LEVEL * distances[len(distances) // 2 - 1]
+            if levelled or not np.corrcoef(before, after.ravel())[0, 1] > FORGOTTEN + 2 / np.sqrt(count):
+                return moved, after, True
+        return moved, after, bool(window.info.accepted.any(0).mean() > LEAST_MOVING)
+
+    fits = fits_at(free)
+    if not np.isfinite(fits).any(1).all():
+        raise ValueError(
+            f"The likelihood is zero or NaN at {np.isinf(fits).sum():,} of {count:,} starting draws, which "
+            "is too many. Check the data for NaN, or raise num_particles."
+        )
+    with closing(Ensemble(layout, _nothing, version, rng)) as ensemble:
+        while powers[-1] < 1:
+            rise = _next_rise(fits.ravel(), 1 - powers[-1]) if len(powers) < MOST_STAGES else 1 - powers[-1]
+            powers.append(1.0 if rise == 1 - powers[-1] else powers[-1] + rise)
+            log_weights += scipy.special.logsumexp(rise * fits, axis=1) - np.log(fits.shape[1])
+            rows = [k * len(own) + systematic(rise * own, len(own), rng) for k, own in enumerate(fits)]
+            free, fits, mixed = move(np.concatenate(rows), fits)
+            unmixed += not mixed
+        # Islands count in proportion to their evidence.
+        free, *_ = move(systematic(np.repeat(log_weights, fits.shape[1]), count, rng), fits)
+
+    shares = np.exp(log_weights - scipy.special.logsumexp(log_weights)) * ISLANDS
+    log_evidence = scipy.special.logsumexp(log_weights) - np.log(ISLANDS)
+    estimate = Estimate(log_evidence, Estimate.of(shares).standard_error)
+    failed = unmixed or (shares**2).mean() > MOST_UNEVEN or len(powers) > MOST_STAGES
+    draws = jax.tree.map(lambda leaf: leaf.reshape(ISLANDS, -1, *leaf.shape[1:]), free)
+    return Outcome(Particles(draws, estimate, np.array(powers)), not failed)
+
+
+def _next_rise(fits: np.ndarray, most: float) -> float:
+    fits = fits[np.isfinite(fits)]
+
+    def spare(log_rise: float) -> float:
+        weights = np.exp(np.exp(log_rise) * (fits - fits.max()))
+        return weights.mean() ** 2 / (weights**2).mean() - KEPT
+
+    if spare(np.log(most)) >= 0:
+        return most
+    return float(np.exp(scipy.optimize.brentq(spare, -700, np.log(most), xtol=1e-3)))
+
+
+@partial(jax.jit, static_argnums=2)
+def _fits(path: Posterior, free: PyTree, version: bytes) -> jax.Array:
+    return jax.vmap(path.terms)(free)[1]
+
+
+@partial(jax.jit, static_argnums=2)
+def _states(kernel: Kernel, free: PyTree, version: bytes) -> Any:
+    return jax.vmap(kernel.evaluate)(free)
+
+
+def _nothing(position: PyTree) -> None:
+    """Moves between stages keep no draws."""
