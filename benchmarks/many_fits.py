@@ -1,8 +1,9 @@
-"""Fit a logistic regression to many data sets: `warmup` and `run` under vmap, beside BlackJAX.
+"""Many logistic regressions: `warmup` and `run` under vmap, and `sample_each`, beside BlackJAX.
 
 Milliseconds for each fit to reach an ESS of 400 in every coordinate, in float32, warm-up included and
-compilation apart. Sampling time is scaled to the median fit's ESS. On a CPU, BlackJAX is fastest with one
-chain after another on each core, and on an accelerator under vmap.
+compilation apart. Sampling time is scaled to the median fit's ESS. `sample_each` is timed whole, with its
+default float64, its checks and its overshoot. On a CPU, BlackJAX is fastest with one chain after another on
+each core, and on an accelerator under vmap.
 """
 
 import argparse
@@ -71,21 +72,40 @@ def measure(fit_all, signed):
     return float(1e3 * second / len(signed) * (1 - share + share * WANTED_ESS / ess)), first - second
 
 
-def main():
-    argparse.ArgumentParser(description=__doc__).parse_args()
-    jax.config.update("jax_num_cpu_devices", num_cores())
+def each(signed):
+    """Milliseconds for each fit, and the seconds of compilation."""
+    options = {"args": [(own,) for own in np.asarray(signed)], "target_ess": WANTED_ESS, "progress": False}
+
+    def fit_all():
+        jaxmc.sample_each(log_density, np.zeros(signed.shape[-1]), key=jax.random.key(0), **options)
+
+    (_, first), (_, second) = timed(fit_all), timed(fit_all)
+    return 1e3 * second / len(signed), first - second
+
+
+def table(shapes):
     over = looped if jax.default_backend() == "cpu" else jax.vmap
     spread = jax.pmap(over(lambda *fit: theirs(over, *fit)))
 
     def peer(*batch):
         return spread(*(each.reshape(jax.device_count(), -1, *each.shape[1:]) for each in batch))
 
-    columns = "jaxmc, ms", "BlackJAX, ms", "Ratio", "jaxmc, compilation, s", "BlackJAX, compilation, s"
+    names = "BlackJAX", "Under `vmap`", "`sample_each`"
+    columns = *(f"{name}, ms" for name in names), "Ratios", "Compilation of the three, s"
     print_row("Fits", "Rows", "Columns", *columns, header=True)
-    for fits, *shape in ((1000, 100, 8), (700, 60, 11), (200, 400, 20)):
+    for fits, *shape in shapes:
         signed = data_sets(fits - fits % jax.device_count(), *shape)
-        (fast, own), (slow, other) = measure(jax.jit(jax.vmap(ours)), signed), measure(peer, signed)
-        print_row(f"{len(signed):,}", *shape, fast, slow, f"{slow / fast:.1f}x", own, other)
+        times, compiling = zip(
+            measure(peer, signed), measure(jax.jit(jax.vmap(ours)), signed), each(signed), strict=True
+        )
+        ratios = ", ".join(f"{times[0] / own:.1f}x" for own in times[1:])
+        print_row(f"{len(signed):,}", *shape, *times, ratios, ", ".join(f"{s:.1f}" for s in compiling))
+
+
+def main():
+    argparse.ArgumentParser(description=__doc__).parse_args()
+    jax.config.update("jax_num_cpu_devices", num_cores())
+    table([(1000, 100, 8), (700, 60, 11), (200, 400, 20)])
 
 
 if __name__ == "__main__":

@@ -77,7 +77,7 @@ def blackjax_fisher(target, key):
     return two_phases(warm_up, draw, keys, starts(key, 2, target.dim), jax.pmap)
 
 
-def blackjax_chees(target, key, chains=64):
+def blackjax_chees(target, key, chains=64, num_warmup=WARMUP, num_draws=300):
     import blackjax
     import optax
     from blackjax.adaptation.base import get_filter_adapt_info_fn
@@ -89,7 +89,7 @@ def blackjax_chees(target, key, chains=64):
     functions = {}
 
     def warm_up(k, x):
-        (state, tuned), _ = adaptation.run(k, x, 0.1, optax.adam(0.25, b1=0, b2=0.95), WARMUP)
+        (state, tuned), _ = adaptation.run(k, x, 0.1, optax.adam(0.25, b1=0, b2=0.95), num_warmup)
         functions.update({n: v for n, v in tuned.items() if callable(v)})
         return state, {n: v for n, v in tuned.items() if not callable(v)}
 
@@ -100,7 +100,7 @@ def blackjax_chees(target, key, chains=64):
             s, info = step(jax.random.split(k, chains), s)
             return s, (s.position, info.num_integration_steps)
 
-        draws, steps = jax.lax.scan(body, tuned[0], jax.random.split(k, 300))[1]
+        draws, steps = jax.lax.scan(body, tuned[0], jax.random.split(k, num_draws))[1]
         return draws.swapaxes(0, 1), steps
 
     return two_phases(warm_up, draw, jax.random.split(key), starts(key, chains, target.dim))

@@ -31,7 +31,9 @@ def pairs(size):
 
 
 def seconds(kernel, algorithm, starts, num_steps):
-    def ours(key):
+    """Of `run`, of `run` under the caller's jit, and of BlackJAX."""
+
+    def ours(key, starts):
         return jaxmc.run(kernel, starts, key=key, num_steps=num_steps, thin=num_steps).draws
 
     @jax.jit
@@ -39,28 +41,33 @@ def seconds(kernel, algorithm, starts, num_steps):
         def step(states, key):
             return jax.vmap(algorithm.step)(jax.random.split(key, len(starts)), states)[0], None
 
-        return jax.lax.scan(step, jax.vmap(algorithm.init)(starts), jax.random.split(key, num_steps))[
-            0
-        ].position
+        keys = jax.random.split(key, num_steps)
+        return jax.lax.scan(step, jax.vmap(algorithm.init)(starts), keys)[0].position
 
-    key = jax.random.key(0)
-    return best_of(4, ours, key), best_of(4, theirs, key, starts)
+    return [best_of(4, each, jax.random.key(0), starts) for each in (ours, jax.jit(ours), theirs)]
 
 
-parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("--chains", type=int, default=4096)
-parser.add_argument("--steps", type=int, default=200)
-options = parser.parse_args()
-print(f"{jax.devices()[0].device_kind}, jax {jax.__version__}, {options.chains:,} chains, ns a chain-step")
-print_row("Kernel", "Dimensions", "jaxmc", "BlackJAX", "Ratio", header=True)
-ratios = []
-for size in (2, 20, 200):
-    starts = jax.random.normal(jax.random.key(1), (options.chains, size))
-    for name, (kernel, algorithm) in pairs(size).items():
-        ours, theirs = (
-            1e9 * s / options.chains / options.steps
-            for s in seconds(kernel, algorithm, starts, options.steps)
-        )
-        ratios.append(theirs / ours)
-        print_row(name, size, f"{ours:,.1f}", f"{theirs:,.1f}", f"{ratios[-1]:.1f}x")
-print_row("**Geometric mean**", "", "", "", f"**{geometric_mean(ratios):.1f}x**")
+def table(num_chains, num_steps, sizes=(2, 20, 200)):
+    print(f"{jax.devices()[0].device_kind}, jax {jax.__version__}, {num_chains:,} chains, ns a chain-step")
+    print_row(
+        "Kernel", "Dimensions", "`run`", "Under `jit`", "BlackJAX", "Ratio", "Ratio under `jit`", header=True
+    )
+    ratios = []
+    for size in sizes:
+        starts = jax.random.normal(jax.random.key(1), (num_chains, size))
+        for name, (kernel, algorithm) in pairs(size).items():
+            times = [1e9 * s / num_chains / num_steps for s in seconds(kernel, algorithm, starts, num_steps)]
+            ratios.append([times[2] / own for own in times[:2]])
+            print_row(
+                name, size, *(f"{each:,.1f}" for each in times), *(f"{each:.1f}x" for each in ratios[-1])
+            )
+    means = (f"**{geometric_mean(column):.1f}x**" for column in zip(*ratios, strict=True))
+    print_row("**Geometric mean**", "", "", "", "", *means)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--chains", type=int, default=4096)
+    parser.add_argument("--steps", type=int, default=200)
+    options = parser.parse_args()
+    table(options.chains, options.steps)

@@ -3,10 +3,11 @@
 from importlib import import_module
 from types import ModuleType
 
-from jaxmc.adapt.base import Adapter, Phase
+from jaxmc.adapt.base import Adapter, Phase, Window
 from jaxmc.adapt.warmup import warmup
 from jaxmc.base.estimate import Estimate
 from jaxmc.base.module import static
+from jaxmc.base.version import VERSION
 from jaxmc.core.constraints import (
     Constraint,
     correlation_cholesky,
@@ -21,6 +22,7 @@ from jaxmc.core.constraints import (
 )
 from jaxmc.core.kernel import Kernel
 from jaxmc.core.metrics import DenseMetric, DiagonalMetric, LowRankMetric
+from jaxmc.core.per_chain import PerChain
 from jaxmc.core.posterior import Posterior
 from jaxmc.core.run import Trace, run
 from jaxmc.core.state import Info, State
@@ -54,6 +56,7 @@ from jaxmc.kernels.mala import MALA
 from jaxmc.kernels.metropolis_hastings import MetropolisHastings
 from jaxmc.kernels.microcanonical import Microcanonical
 from jaxmc.kernels.neighbours import Neighbours
+from jaxmc.kernels.noisy import Noisy
 from jaxmc.kernels.nuts import NUTS
 from jaxmc.kernels.random_walk import RandomWalk
 from jaxmc.kernels.sgld import SGLD
@@ -76,6 +79,8 @@ from jaxmc.sampling.sample import sample
 from jaxmc.sampling.sample_each import sample_each
 from jaxmc.smc.tempering import evidence, update
 from jaxmc.storage.codec import StorageError
+
+__version__ = VERSION
 
 __all__ = [
     "HMC",
@@ -108,7 +113,9 @@ __all__ = [
     "Microcanonical",
     "Mixture",
     "Neighbours",
+    "Noisy",
     "ParallelTempering",
+    "PerChain",
     "Phase",
     "Posterior",
     "RandomWalk",
@@ -122,6 +129,7 @@ __all__ = [
     "StringEdits",
     "Swap",
     "Trace",
+    "Window",
     "anneal",
     "autocorrelation",
     "black_box",

@@ -11,20 +11,21 @@ import pytest
 
 ROOT = Path(__file__).parent.parent
 LAYERS = [
+    "base",
+    "functions",
     "core",
     "diagnostics",
     "finite",
     "direct",
-    "adapters",
-    "kernels",
     "adapt",
+    "kernels",
+    "geometry",
     "mixing",
     "gradients",
     "storage",
-    "inference",
-    "interop",
-    "plot",
+    "results",
 ]
+LAYERS += ["sampling", "smc", "optimise", "interop", "plot"]
 PAGES = [
     page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if "```python" in page.read_text()
 ]

@@ -1,62 +1,104 @@
 """The interface of tuning."""
 
-from typing import Any
+from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
-from jax.flatten_util import ravel_pytree
 
-from jaxmc.base.module import Array, Module, PyTree, static
+from jaxmc.base.arguments import namespace
+from jaxmc.base.module import Array, Module, PyTree
 from jaxmc.core.kernel import Kernel
 from jaxmc.core.state import Info, State
 
 
-class Phase(Module):
-    """Where a step stands in the schedule of tuning.
+class Window(NamedTuple):
+    """Consecutive draws of warm-up. Leaves are shaped (draw, chain, ...), with the newest draw last.
 
     Attributes:
-        progress: From 0, when the chains may be far from the mass, to 1, when only noise is left to average.
-        refit: Whether this step ends a window, whose draws are to give a new metric and then be forgotten.
-        most_steps: A limit on the mean number of evaluations in one move.
-        axis_name: The mapped axis over which chains are spread, if any.
+        points: The flat, unconstrained positions.
+        gradients: The gradients there, or None.
+        memory: The states' memories, if the kernel has parts.
     """
 
-    progress: Array
+    points: Array
+    gradients: Array | None
+    log_density: Array
+    info: Info
+    memory: PyTree = None
+
+    def last(self, count: int) -> "Window":
+        """The newest `count` draws."""
+        return jax.tree.map(lambda leaf: leaf[-count:], self)
+
+
+class Phase(NamedTuple):
+    """Where warm-up stands, and which draws of a `Window` to learn from.
+
+    Attributes:
+        new: The number of draws, at its end, that the present kernel made. A Python integer.
+        length: The number of draws, at its end, that are still representative.
+        age: The number of draws since the chains last changed region. It may exceed the window.
+        chains: A mask of the chains to learn from. The others are somewhere with no mass.
+        arrived: Whether the chains have stopped climbing towards the mass.
+        refit: Whether costly work, such as fitting a metric, is due.
+        log_step_change: Before they arrive, what chains that adapt their own step sizes found. Else None.
+        may_grow: Whether a metric may ask for a larger kind, which needs a new program. A Python boolean.
+        most_steps: A limit on the mean number of evaluations in a move.
+        is_part: Whether the kernel is a part of another, and so sees only its own moves.
+    """
+
+    new: int
+    length: Array
+    age: Array
+    chains: Array
+    arrived: Array
     refit: Array
-    most_steps: Array
-    axis_name: Any = static(default=None)
+    log_step_change: Array | None = None
+    may_grow: bool = False
+    most_steps: float = 512.0
+    is_part: bool = False
 
-    def total(self, value: Array) -> jax.Array:
-        """A sum over this device's chains, as the sum over all."""
-        return value if self.axis_name is None else jax.lax.psum(value, self.axis_name)
+    def pool(self, draws: Array | None, most: int) -> Array | None:
+        """Up to `most` evenly spaced rows from the draws to learn from, chain after chain, and centred.
 
-    def mean(self, values: Array, among: Array = True) -> jax.Array:
-        """The mean over the chains, which lie along the first axis, or over those `among` a mask."""
-        mask = jnp.expand_dims(jnp.broadcast_to(among, values.shape[:1]), range(1, values.ndim))
-        count = self.total(mask.sum(dtype=jnp.result_type(values, jnp.float32)))
-        return self.total(jnp.where(mask, values, 0).sum(0)) / jnp.maximum(count, 1)
+        Traced, their number is fixed, so some may repeat.
+        """
+        if draws is None:
+            return None
+        xp, count = namespace(draws, self.length), self.length * self.chains.sum()
+        size = min(draws.shape[0] * draws.shape[1] if xp is jax.numpy else int(count), most)
+        chain, draw = xp.divmod(xp.arange(size) * count // size, self.length)
+        chain = xp.argsort(~self.chains, stable=True)[chain]
+        rows = draws[len(draws) - self.length + draw, chain].astype(float)
+        return rows - rows.mean(0, keepdims=True)
 
 
 class Adapter(Module):
     """Tunes a kernel, as an optax transformation tunes parameters. All that it learns is one pytree.
 
-    A kernel names its own in `Kernel.adapter`. States and infos have a leading chain axis. This base class
-    tunes nothing.
+    A kernel names its own in `Kernel.adapter`. `warmup` traces these methods. `sample` on a CPU gives them
+    NumPy's arrays, on which they need no compilation. This base class tunes nothing.
     """
 
-    def init(self, kernel: Kernel, states: State, phase: Phase) -> PyTree:
-        """The tuning before any step."""
+    def init(self, kernel: Kernel, states: State) -> PyTree:
+        """The tuning before any step. `states` have a leading chain axis."""
         return None
 
-    def update(self, tuning: PyTree, kernel: Kernel, states: State, info: Info, phase: Phase) -> PyTree:
-        """The tuning after `kernel`, which came from `apply`, has moved the chains to `states`."""
+    def update(self, tuning: PyTree, kernel: Kernel, window: Window, phase: Phase) -> PyTree:
+        """The tuning after `kernel`, which came from `apply`, has made the last `phase.new` draws."""
         return tuning
 
     def apply(self, tuning: PyTree, kernel: Kernel) -> Kernel:
         """`kernel`, with the tuned settings."""
         return kernel
 
+    def finish(self, tuning: PyTree, kernel: Kernel, caution: float = 1.0) -> Kernel:
+        """`kernel`, with the settings for kept draws. Steps that can diverge are multiplied by `caution`."""
+        return self.apply(tuning, kernel)
 
-def flat(tree: PyTree) -> Any:
-    """A pytree with a chain axis as (chain, coordinate). None stays None."""
-    return None if tree is None else jax.vmap(lambda one: ravel_pytree(one)[0])(tree)
+    def is_settled(self, tuning: PyTree) -> Array:
+        """Whether the last updates changed little."""
+        return True
+
+    def needs_thinning(self, tuning: PyTree) -> Array:
+        """Whether the only cure for correlated draws is more steps between them."""
+        return True

@@ -1,14 +1,10 @@
-"""Find the chains that are somewhere with negligible mass, and restart them."""
+"""Find the chains that are somewhere with negligible mass, or cannot move."""
 
 import math
 
-import jax
-import jax.numpy as jnp
-
-from jaxmc.adapt.base import Phase, flat
 from jaxmc.base.arguments import namespace
+from jaxmc.base.arrays import clip, median
 from jaxmc.base.module import Array
-from jaxmc.core.state import State
 
 NEGLIGIBLE = 15.0
 """A region whose log mass is this far below the best holds under a millionth of the mass."""
@@ -33,24 +29,32 @@ def shortfall(log_density: Array, gradients: Array | None, size: int) -> Array:
     gap = log_density[best] - log_density.astype(float)
     if gradients is None:
         return xp.where(gap > margin + size * math.log(100), gap, 0)
-    steepness = xp.log(xp.clip(abs(gradients), 1e-30, 1e30)).sum(1, dtype=float)
+    steepness = xp.log(clip(abs(gradients), 1e-30, 1e30)).sum(1, dtype=float)
     return xp.where(xp.minimum(gap, gap + steepness - steepness[best]) > margin, gap, 0)
 
 
-def typical(states: State, phase: Phase) -> jax.Array:
-    """The chains to learn from. The others are still on their way, and would mislead."""
-    heights = states.log_density
-    better = phase.mean(heights, finite := jnp.isfinite(heights))
-    for _ in range(2):  # A few very low chains drag the mean down.
-        better += phase.mean(heights - better, finite & (heights >= better))
-    rounding = 8 * jnp.finfo(heights.dtype).eps * abs(better)
-    return heights >= better - rounding - NEGLIGIBLE - CHANCE * flat(states.free).shape[1] ** 0.5
+def is_stuck(acceptance_rate: Array) -> Array:
+    """Which chains accept far less often than the others, given each one's recent mean rate."""
+    usual = median(acceptance_rate)
+    # At a low usual rate, a few draws often hold no acceptance by chance, so only near zero counts.
+    return (acceptance_rate < usual - 0.65) | (acceptance_rate < 0.03 * usual)
 
 
-def restarted(states: State) -> State:
-    """With each chain that has a `shortfall` replaced by one that has none, taking those in turn."""
-    heights = jnp.nan_to_num(states.log_density, nan=-jnp.inf, neginf=-jnp.inf)
-    lost = shortfall(heights, flat(states.gradient), flat(states.free).shape[1]) > 0
-    (sound,) = jnp.nonzero(~lost, size=len(lost))
-    source = jnp.where(lost, sound[jnp.cumsum(lost) % (~lost).sum()], jnp.arange(len(lost)))
-    return jax.tree.map(lambda leaf: leaf[source], states)
+def standard_height(log_density: Array) -> Array:
+    """How far each chain's best log density is above the usual one, in robust standard deviations."""
+    usual = median(log_density.ravel())
+    spread = 1.5 * median(abs(log_density.ravel() - usual))
+    return (log_density.max(0) - usual) / namespace(spread).maximum(spread, 1)
+
+
+def is_rising(gain: Array) -> Array:
+    """Whether the chains' gains in log density are more than noise, and more than 64 chains could miss."""
+    noise = gain.std() if len(gain) >= 8 else namespace(gain).minimum(gain.std() + 1, 3)
+    return gain.mean() > 2.5 * noise / min(len(gain), 64) ** 0.5
+
+
+def sources(lost: Array, donors: Array) -> Array:
+    """The chain that each one continues: itself or, if it is `lost`, the next of the `donors`."""
+    xp, count = namespace(lost), donors.sum()
+    turn = xp.argsort(~donors, stable=True)[xp.cumsum(lost) % xp.maximum(count, 1)]
+    return xp.where(lost & (count > 0), turn, xp.arange(len(lost)))

@@ -1,36 +1,29 @@
-"""`warmup`: a scan of a kernel's step and its adapter's."""
+"""`warmup`: a loop of windows of draws, each followed by the controller's review."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
-from jaxmc.adapt.base import Adapter, Phase
+from jaxmc.adapt import controller
+from jaxmc.adapt.base import Adapter, Window
+from jaxmc.adapt.controller import Schedule
 from jaxmc.adapt.parts import adapter_of
-from jaxmc.adapt.step_size import target_acceptance
-from jaxmc.adapt.stragglers import restarted, typical
 from jaxmc.base import arguments
+from jaxmc.base.arrays import cast_like, sharded_axes, sharded_like, varying_over
 from jaxmc.base.module import Array, PyTree
 from jaxmc.base.refusal import undifferentiable
-from jaxmc.core.composite import unaimed
-from jaxmc.core.driver import advance
+from jaxmc.core.composite import with_target
+from jaxmc.core.driver import fill, put_rows, room
 from jaxmc.core.kernel import Kernel
-from jaxmc.core.noise import for_each_shard, scramble, sharded_axes
-from jaxmc.core.run import makes_decisions, start
-from jaxmc.core.state import State
+from jaxmc.core.noise import for_each_shard, scramble
+from jaxmc.core.per_chain import differs_by_chain
+from jaxmc.core.run import start
+from jaxmc.core.state import Info, State, empty_info
 from jaxmc.functions.precision import entry
 from jaxmc.functions.user_code import faithfully
-
-LAST_REFIT, GROWTH, MOST_WINDOWS = 0.85, 1.3, 12
-"""Windows that each grow by this factor fill this share of warm-up. The rest tunes to the last metric."""
-
-RESTART_FROM = 0.3
-"""Chains have this share of warm-up to find a mode of their own, before any that trail are restarted."""
-
-STEPS_RANGE = 1.3, 512
-"""The limit on evaluations in a move grows over warm-up. Long trajectories are wasted on a poor metric."""
 
 _NO_DERIVATIVE = (
     "warmup has no derivative. Give it only parameters that have been through jax.lax.stop_gradient, and put "
@@ -44,8 +37,8 @@ def warmup(
     """Tune `kernel` from all chains together. Return it, and states for `run`. Works under jit and vmap.
 
     The step size, the metric, HMC's trajectories, the parts of a composition and the ladder of tempering are
-    tuned. A chain that is left where there is no mass is restarted from another. Nothing is checked, so use
-    `rhat` on the draws that follow.
+    tuned, as by `sample`. A chain that is left where there is no mass is restarted from another. Nothing is
+    checked, so use `rhat` on the draws that follow.
 
     Args:
         positions: The starts, with a leading chain axis on every leaf, or the `state` of an earlier run.
@@ -55,74 +48,108 @@ def warmup(
     words, num_steps = arguments.key_words(key), arguments.count("num_steps", num_steps)
     with entry():
         moves, states, tried = start(kernel, positions, None)
-        adapter = adapter_of(moves)
-        if kernel.adapter() is None and type(adapter) is not Adapter and not makes_decisions(moves, states):
-            adapter = Adapter()
-        moves, states = (
-            undifferentiable(_NO_DERIVATIVE, (moves, states))
-            if arguments.is_traced((moves, states))
-            else (moves, states)
-        )
-        tuned, states = _warmup(adapter, moves, states, words, num_steps, axis_name, tried.version)
+        adapter = adapter_of(moves, states)
+        if arguments.is_traced((moves, states)):
+            moves, states = undifferentiable(_NO_DERIVATIVE, (moves, states))
+        tune = partial(_warmup, num_steps, axis_name, tried.version)
+        tuned, states = sharded_like(states.log_density, tune, (False, True))(adapter, moves, states, words)
         if not tried.fixed_cost:
             jax.block_until_ready(states)  # So that an exception in a black box is raised here.
-    if type(adapter) is Adapter:
-        return kernel, states
-    return tuned.replace(
-        log_density=kernel.log_density, args=kernel.args, constraints=kernel.constraints
-    ), states
+    return kernel if tuned is None else with_target(tuned, kernel), states
 
 
-def most_steps(progress: Array) -> Array:
-    """The limit on the mean number of evaluations in a move."""
-    return STEPS_RANGE[0] * (STEPS_RANGE[1] / STEPS_RANGE[0]) ** (progress**2)
-
-
-def _schedule(num_steps: int, axis_name: Any) -> Phase:
-    lengths = GROWTH ** np.arange(np.clip(num_steps // 8, 1, MOST_WINDOWS))
-    ends = np.round(np.cumsum(lengths) / lengths.sum() * LAST_REFIT * num_steps)
-    done = np.arange(1, num_steps + 1)
-    progress = (done / num_steps).astype(np.float32)
-    return Phase(progress, np.isin(done, ends), most_steps(progress), axis_name)
-
-
-@partial(jax.jit, static_argnums=(4, 5, 6))
-@faithfully()
-def _warmup(
-    adapter: Adapter,
+def explore(
     kernel: Kernel,
     states: State,
-    words: jax.Array,
+    words: Array,
+    counts: Any,
+    new: int,
+    offsets: Array,
+    gain: Array,
+    store: PyTree = None,
+    write: Callable[[PyTree, State, Info, Array], PyTree] = lambda store, *_: store,
+) -> tuple[State, Window, Array, PyTree]:
+    """`fill`, which also returns the last `new` draws as a window."""
+
+    def write_both(both: PyTree, states: State, info: Info, row: Array) -> PyTree:
+        place = jnp.maximum(row + new - counts[1], 0)
+        place = jnp.where(row < 0, -1, place) if jnp.ndim(row) else place
+        window = put_rows(both[0], controller.seen(kernel, states, info), place)
+        return window, write(both[1], states, info, row)
+
+    both = empty_window(kernel, states, new), store
+    states, (window, store), offsets = fill(kernel, states, words, counts, both, write_both, offsets, gain)
+    return states, window, offsets, store
+
+
+def empty_window(kernel: Kernel, states: State, new: int) -> Window:
+    """Room for `new` draws."""
+    return room(controller.seen(kernel, states, empty_info(states)), new)
+
+
+@partial(jax.jit, static_argnums=(0, 1, 2))
+@faithfully()
+def _warmup(
     num_steps: int,
     axis_name: Any,
     version: bytes,
-) -> tuple[Kernel, State]:
-    phases = _schedule(num_steps, axis_name)
+    adapter: Adapter,
+    kernel: Kernel,
+    states: State,
+    words: Array,
+) -> tuple[Kernel | None, State]:
     # A stream apart from those of `run`, which may be given the same key.
-    words = scramble(for_each_shard(words, states.log_density), 2**31 - 1)
-
+    words, count = scramble(for_each_shard(words, states.log_density), 2**31 - 1), len(states.log_density)
+    if type(adapter) is Adapter or num_steps < controller.draws_in_window(count, 0):
+        return None, kernel.end_warmup(fill(kernel, states, words, (0, 1, num_steps))[0])
     apart = sharded_axes(states.log_density) - set(jax.tree.leaves(axis_name))
 
-    def own(tuning: PyTree) -> PyTree:
-        """Under shard_map, what is learned differs along the axes over which it is not pooled."""
-        return jax.tree.map(lambda x: jax.lax.pcast(x, tuple(apart - sharded_axes(x)), to="varying"), tuning)
+    def gathered(tree: PyTree, axis: int = 0) -> PyTree:
+        if axis_name is None:
+            return tree
+        return jax.lax.all_gather(tree, axis_name, axis=axis, tiled=True, to="invarying")
 
-    def step(carry: Any, given: tuple[Array, Phase]) -> Any:
-        (states, tuning, offsets), (index, phase) = carry, given
-        tuned = adapter.apply(tuning, kernel)
-        states, info = advance(tuned, states, words, index, 1, offsets)
-        # A chain that trails the others is somewhere else, so it adapts a step size of its own.
-        change = (info.acceptance_rate - min(target_acceptance(kernel), 0.7)).astype(offsets.dtype)
-        offsets = jnp.where(typical(states, phase), 0, jnp.clip(offsets + 1.5 * change, -30, 10))
-        tuning = own(adapter.update(tuning, tuned, states, info, phase))
-        if tuning is not None:
-            states = jax.lax.cond(
-                phase.refit & (phase.progress > RESTART_FROM), restarted, lambda x: x, states
-            )
-        return (states, tuning, offsets), None
+    def own(tree: PyTree) -> PyTree:
+        if axis_name is None:
+            return tree
+        first = count * jax.lax.axis_index(axis_name)
+        return jax.tree.map(lambda leaf: jax.lax.dynamic_slice_in_dim(leaf, first, count), tree)
 
-    tuning = own(adapter.init(kernel, states, jax.tree.map(lambda leaf: leaf[0], phases)))
-    first = states, tuning, jnp.zeros_like(states.log_density)
-    (states, tuning, _), _ = jax.lax.scan(step, first, (np.arange(num_steps), phases))
-    tuned = adapter.apply(tuning, kernel)
-    return tuned.replace(args=(), constraints=None, log_density=unaimed), tuned.end_warmup(states)
+    everyone = gathered(states)
+    new, like = (
+        controller.draws_in_window(len(everyone.log_density), num_steps),
+        empty_window(kernel, everyone, 1),
+    )
+    # Under vmap, fits stay in step unless they thin. Moves with gradients seldom need to.
+    options = {
+        "may_thin": not kernel.uses_gradient,
+        "may_grow": False,
+        "num_steps": num_steps,
+        "one_target": not differs_by_chain(kernel),
+    }
+    schedule = Schedule.of(
+        adapter, like, len(everyone.log_density), new, min(num_steps // 2, controller.MOST_HISTORY), **options
+    )
+
+    def advance(carry: Any) -> Any:
+        steps, states, learned = carry
+        tuned, (num_draws, thin) = (
+            adapter.apply(learned.tuning, kernel),
+            controller.next_counts(schedule, learned.course, steps),
+        )
+        offsets, gain = own(learned.records.offsets), learned.course.gain
+        states, window, offsets, _ = explore(
+            tuned, states, words, (steps, num_draws, thin), new, offsets, gain
+        )
+        steps += num_draws * thin
+        given = gathered(states), gathered(window, 1), gathered(offsets)
+        learned, states = controller.review(schedule, learned, tuned, *given, steps)
+        return cast_like(carry, (steps, own(states), learned))
+
+    # Under shard_map, what is learned differs along the axes over which it is not pooled.
+    first = jnp.int32(0), states, jax.tree.map(jnp.asarray, controller.begin(schedule, kernel, everyone))
+    _, states, learned = jax.lax.while_loop(
+        lambda carry: carry[0] < num_steps, advance, varying_over(first, apart)
+    )
+    tuned = adapter.finish(learned.tuning, kernel)
+    return with_target(tuned, None), tuned.end_warmup(states)

@@ -10,6 +10,8 @@ import numpy as np
 from jaxmc.base.constants import converted
 from jaxmc.base.module import PyTree, Scalar
 
+_ON_HOST = np.ndarray, np.generic, float, int
+
 
 def is_traced(tree: PyTree) -> bool:
     """Whether any leaf has no value yet, because a JAX transformation is tracing it."""
@@ -18,7 +20,10 @@ def is_traced(tree: PyTree) -> bool:
 
 def namespace(*values: PyTree) -> Any:
     """jax.numpy if any value is traced, and otherwise NumPy, which needs no compilation."""
-    return jnp if is_traced(values) else np
+    for value in values:
+        if not isinstance(value, _ON_HOST) and is_traced(value):
+            return jnp
+    return np
 
 
 def tree_size(tree: PyTree) -> int:
@@ -28,6 +33,8 @@ def tree_size(tree: PyTree) -> int:
 
 def unmasked(name: str, value: Any) -> np.ndarray:
     """`numpy.asarray`, which would drop a mask."""
+    if type(value) in (np.ndarray, np.float64):
+        return np.asarray(value)
     parts = value if isinstance(value, list) else [value]
     if masked := sum(np.ma.count_masked(part) for part in parts if np.ma.isMaskedArray(part)):
         raise ValueError(
@@ -51,10 +58,10 @@ def real_array(name: str, value: Any, ndim: int, positive: bool = False) -> Any:
     if np.ndim(value) != ndim:
         kind = ("a single number", "a vector", "a matrix")[ndim]
         raise ValueError(f"{name} must be {kind}, but has shape {np.shape(value)}.")
-    if is_traced(value):
+    if namespace(value) is jnp:
         return value
     array = np.array(unmasked(name, value), float)
-    if not np.isfinite(array).all() or (positive and (array <= 0).any()):
+    if not (np.isfinite(array) & (array > 0) if positive else np.isfinite(array)).all():
         raise ValueError(f"{name} must be finite{' and positive' if positive else ''}, but is {value}.")
     return array
 
@@ -86,10 +93,16 @@ def key_words(key: Any) -> jax.Array:
     return key if key.shape == (2,) else key[-2:]
 
 
+def is_key(array: Any) -> bool:
+    """Whether it is an array of typed random keys, or the shape of one."""
+    return isinstance(array, jax.Array | jax.ShapeDtypeStruct) and jnp.issubdtype(
+        array.dtype, jax.dtypes.prng_key
+    )
+
+
 def raw(array: Any) -> Any:
     """A typed key as its words, and anything else as it is."""
-    is_key = isinstance(array, jax.Array) and jnp.issubdtype(array.dtype, jax.dtypes.prng_key)
-    return jax.random.key_data(array) if is_key else array
+    return jax.random.key_data(array) if is_key(array) else array
 
 
 def arrays(name: str, tree: PyTree, floating: PyTree) -> PyTree:
@@ -97,6 +110,12 @@ def arrays(name: str, tree: PyTree, floating: PyTree) -> PyTree:
 
     def convert(path: Any, leaf: Any, floating: bool) -> Any:
         where = name + jax.tree_util.keystr(path)
+        if is_key(leaf):
+            if floating:
+                raise TypeError(
+                    f"{where} is a random key, which this kernel cannot move. For a log density that takes a key, use jaxmc.Noisy."
+                )
+            return leaf
         array = leaf if isinstance(leaf, jax.Array) else unmasked(where, leaf).copy()
         is_float = jnp.issubdtype(array.dtype, jnp.floating)
         if not (array.dtype.itemsize >= 4 if is_float else array.dtype.kind in "biu"):

@@ -8,7 +8,8 @@ from typing import Any
 
 import jax
 import threadpoolctl
-from jax.extend.core import get_opaque_trace_state
+
+from jaxmc.base.jaxprs import get_opaque_trace_state
 
 CHUNK_SECONDS = 0.3
 """Compiled work returns to Python about this often, for progress and Ctrl-C. Cuts do not change results."""

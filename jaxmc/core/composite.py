@@ -1,5 +1,6 @@
 """Kernels that are made of other kernels."""
 
+import copy
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Self
 
@@ -13,6 +14,13 @@ from jaxmc.core.target import Target
 def unaimed(position: PyTree, *args: Any) -> Any:
     """The log density that a part holds between moves, so that it keeps no second copy of the data."""
     raise TypeError("This kernel is a part of another. Give it a target with replace(log_density=...).")
+
+
+def with_target[K: Kernel](kernel: K, target: Target | None) -> K:
+    """`kernel` with the log density, args and constraints of `target`, or with none. Nothing is checked."""
+    other, copied = target or Target(unaimed), copy.copy(kernel)
+    copied._set(log_density=other.log_density, args=other.args, constraints=other.constraints)
+    return copied
 
 
 def is_class(part: Any) -> bool:
@@ -70,9 +78,12 @@ class Composite(Kernel):
         """What a part moves, of a pytree like the position."""
         return position
 
-    def reports(self, memory: PyTree) -> Sequence[Report]:
-        """Each part's report, from memories shaped (draw, chain, ...)."""
-        return memory
+    def sized(self, free: PyTree) -> Self:
+        """With the defaults that suit a position of these shapes in free coordinates."""
+        pairs = enumerate(self.parts)
+        return self.with_parts(
+            [part.sized(self.block(k, free)) if isinstance(part, Composite) else part for k, part in pairs]
+        )
 
     def aimed(self, target: Target, adapt: Callable[[Any], Any] | None = None) -> Self:
         parts = [part.aimed(Target(unaimed), adapt) for part in self.parts]

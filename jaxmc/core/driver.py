@@ -7,13 +7,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxmc.base.arrays import sharded_axes, varying_over
 from jaxmc.base.module import PyTree, Scalar
 from jaxmc.core.kernel import Kernel, draw_step, overrides_step, take_step
 from jaxmc.core.noise import Noise, step_key
+from jaxmc.core.per_chain import each_chain
 from jaxmc.core.scaled import ScaledKernel
 from jaxmc.core.searching import SearchingKernel
-from jaxmc.core.state import Info, State, averaged, empty_info, merged, select, typed
-from jaxmc.functions.user_code import call
+from jaxmc.core.state import Info, State, averaged, empty_info, merged, own_fields, select, typed
+from jaxmc.functions.user_code import call, faithfully
 
 
 def fill(
@@ -59,9 +61,9 @@ def advance(
 ) -> tuple[State, Info]:
     """Take `num_steps` steps, numbered from `first`, with all chains in lockstep, and merge their infos."""
 
-    def move(shared: PyTree, state: State, own: PyTree, offset: Any) -> tuple[State, Info]:
+    def move(shared: PyTree, kernel: Kernel, state: State, own: PyTree, offset: Any) -> tuple[State, Info]:
         state, info = take_step(_scaled(kernel, offset), state, Noise(own, shared))
-        return state, typed(info, state)
+        return state, typed(info, state).with_fields(**jax.tree.map(jnp.asarray, own_fields(info)))
 
     def step(index: Scalar, carry: tuple[State, Info]) -> tuple[State, Info]:
         (states, total), key = carry, step_key(words, first + index)
@@ -69,11 +71,25 @@ def advance(
             states, info = kernel.step(states, key)
         else:
             own, shared = draw_step(kernel, key, states)
-            states, info = jax.vmap(partial(move, shared))(states, own, offsets)
+            states, info = each_chain(partial(move, shared), kernel, states, own, offsets)
         return states, merged(total, info)
 
-    states, total = jax.lax.fori_loop(0, num_steps, step, (states, empty_info(states)))
+    states, total = jax.lax.fori_loop(0, num_steps, step, (states, blank_info(kernel, states)))
     return states, averaged(total, num_steps)
+
+
+def blank_info(kernel: Kernel, states: State) -> Info:
+    """The info of no steps, with room for the kernel's own fields."""
+    if not kernel.may_add_fields:
+        return empty_info(states)
+
+    @faithfully()
+    def fields(kernel: Kernel, states: State) -> PyTree:
+        return own_fields(kernel.step(states, jax.random.key(0, impl="threefry2x32"))[1])
+
+    shapes = jax.eval_shape(fields if kernel.ensemble else partial(each_chain, fields), kernel, states)
+    zeros = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), shapes)
+    return empty_info(states).with_fields(**varying_over(zeros, sharded_axes(states.log_density)))
 
 
 def put_rows(store: PyTree, values: PyTree, row: jax.Array, axis: int = 0) -> PyTree:
@@ -115,9 +131,10 @@ def _fill_unevenly(
     own, nothing = kernel.draw(step_key(words, 0), states).own, empty_info(states)
 
     def each(method: str, offsets: Any, *inputs: Any) -> Any:
-        return jax.vmap(lambda offset, *given: getattr(_scaled(kernel, offset), method)(*given))(
-            offsets, *inputs
-        )
+        def one(kernel: Kernel, offset: Any, *given: Any) -> Any:
+            return getattr(_scaled(kernel, offset), method)(*given)
+
+        return each_chain(one, kernel, offsets, *inputs)
 
     def words_after(taken: jax.Array) -> jax.Array:
         return own.at[:, 1].add((first + taken).astype(jnp.uint32))
@@ -157,13 +174,20 @@ def _fill_unevenly(
     return jax.lax.while_loop(lambda carry: (carry[0] < num_draws * thin).any(), stretch, start)[-1]
 
 
+def takes_offsets(kernel: Any) -> bool:
+    """Whether each chain can adapt a step size of its own."""
+    return isinstance(kernel, ScaledKernel) and kernel.exact
+
+
 def _scaled(kernel: Any, offset: Any) -> Any:
-    if offset is None or not (isinstance(kernel, ScaledKernel) and kernel.exact):
+    if offset is None or not takes_offsets(kernel):
         return kernel
     return kernel.replace(step_size=kernel.step_size * jnp.exp(offset))
 
 
-def _adapted(kernel: Kernel, offsets: Any, gain: Scalar, info: Info) -> Any:
-    if offsets is None or not (isinstance(kernel, ScaledKernel) and kernel.exact):
+def _adapted(kernel: Any, offsets: Any, gain: Scalar, info: Info) -> Any:
+    if offsets is None or not takes_offsets(kernel):
         return offsets
-    return offsets + gain * (info.acceptance_rate.astype(offsets.dtype) - kernel.target_acceptance)
+    return offsets + jnp.asarray(gain, offsets.dtype) * (
+        info.acceptance_rate.astype(offsets.dtype) - kernel.target_acceptance
+    )

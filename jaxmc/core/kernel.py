@@ -63,6 +63,11 @@ class Kernel(Target):
 
     # The rest have defaults that suit most kernels.
 
+    @property
+    def may_add_fields(self) -> bool:
+        """Whether a step's info may have fields of its own. Finding them takes one more trace."""
+        return is_users(self)
+
     def real_leaves(self, position: PyTree) -> PyTree:
         """For each leaf of a position, whether it is a real vector."""
         return jax.tree.map(lambda _: self.continuous, position)

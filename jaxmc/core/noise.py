@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.custom_batching import custom_vmap
 
+from jaxmc.base.arrays import sharded_axes
 from jaxmc.base.module import PyTree, Scalar
 
 _ROTATIONS = 13, 15, 26, 6, 17, 29, 16, 24
@@ -35,11 +36,6 @@ class Noise(NamedTuple):
 def scramble(words: jax.Array, stream: Scalar = 0) -> jax.Array:
     """Two words that look random, from the two words of a key. Neighbouring seeds end up far apart."""
     return jax.random.key_data(jax.random.fold_in(step_key(words, 0), stream))
-
-
-def sharded_axes(array: Any) -> frozenset[Any]:
-    """Under `shard_map`, the axes over which an array differs between devices."""
-    return jax.typeof(array).manual_axis_type.varying
 
 
 def for_each_shard(words: jax.Array, chains: jax.Array) -> jax.Array:

@@ -3,9 +3,11 @@
 import jax
 import jax.numpy as jnp
 
+from jaxmc.base.arguments import raw
 from jaxmc.base.module import PyTree
 from jaxmc.core.kernel import Kernel, is_users
 from jaxmc.core.noise import chain_keys, step_key
+from jaxmc.core.per_chain import each_chain
 from jaxmc.core.state import State, select
 from jaxmc.functions.user_code import faithfully
 
@@ -19,11 +21,13 @@ def resumed(kernel: Kernel, old: State, positions: PyTree) -> State:
     That is the kernel's memory, the unconstrained point, which a position may have rounded or lost, and a log
     density that is a random estimate. Other cached values are computed again, so they are never stale.
     """
-    states = jax.vmap(kernel.init)(positions)
+    states = each_chain(type(kernel).init, kernel, positions)
     if old.unconstrained is not None and _layout(old.unconstrained) == _layout(states.unconstrained):
-        same = jax.vmap(lambda free, position: _close(kernel.constrain(free)[0], position))
-        free = select(same(old.unconstrained, positions), old.unconstrained, states.unconstrained)
-        states = jax.vmap(kernel.evaluate)(free)._replace(memory=states.memory)
+        same = each_chain(
+            lambda own, free, x: _close(own.constrain(free)[0], x), kernel, old.unconstrained, positions
+        )
+        free = select(same, old.unconstrained, states.unconstrained)
+        states = each_chain(type(kernel).evaluate, kernel, free)._replace(memory=states.memory)
     if _layout(old.memory) == _layout(states.memory):
         states = states._replace(memory=old.memory)
     cached = old.log_density, old.gradient
@@ -41,8 +45,8 @@ def _keeps_an_estimate(kernel: Kernel, states: State) -> jax.Array:
     if kernel.ensemble:
         after, _ = kernel.step(lowered, key)
     else:
-        after, _ = jax.vmap(kernel.step)(lowered, chain_keys(key, states.log_density.shape))
-    exact = jax.vmap(kernel.evaluate)(after.free).log_density
+        after, _ = each_chain(type(kernel).step, kernel, lowered, chain_keys(key, states.log_density.shape))
+    exact = each_chain(type(kernel).evaluate, kernel, after.free).log_density
     rounding = 64 * jnp.finfo(exact.dtype).eps * (HANDICAP + abs(exact))
     # A rejection, or a running sum of exact changes, leaves the handicap in place.
     error = jnp.minimum(abs(after.log_density - exact), abs(after.log_density + HANDICAP - exact))
@@ -51,6 +55,7 @@ def _keeps_an_estimate(kernel: Kernel, states: State) -> jax.Array:
 
 def _close(first: PyTree, second: PyTree) -> jax.Array:
     def close(x: jax.Array, y: jax.Array) -> jax.Array:
+        x, y = raw(x), raw(y)
         return jnp.allclose(x, y, 64 * jnp.finfo(jnp.result_type(y, jnp.float32)).eps, 0)
 
     return jnp.array(jax.tree.leaves(jax.tree.map(close, first, second))).all()

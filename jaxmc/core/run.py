@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from jaxmc.base import arguments
+from jaxmc.base.arrays import sharded_like
 from jaxmc.base.estimate import Estimate
 from jaxmc.base.host import is_tracing
 from jaxmc.base.memory import check_draws_fit
@@ -16,11 +17,12 @@ from jaxmc.base.module import PyTree
 from jaxmc.base.refusal import undifferentiable
 from jaxmc.core.averaging import Sums, num_batches
 from jaxmc.core.blocks import count_blocks, in_blocks
-from jaxmc.core.driver import fill, put_rows, recorded, room
+from jaxmc.core.driver import blank_info, fill, put_rows, recorded, room
 from jaxmc.core.kernel import Kernel
 from jaxmc.core.noise import for_each_shard, scramble
+from jaxmc.core.per_chain import check_chains, differs_by_chain, each_chain, of_chain
 from jaxmc.core.resuming import resumed
-from jaxmc.core.state import Info, State, averaged, empty_info, merged, select
+from jaxmc.core.state import Info, State, averaged, merged, select
 from jaxmc.core.tracing import Trial, trial
 from jaxmc.functions.dependence import chooses
 from jaxmc.functions.precision import entry, snapshot
@@ -110,7 +112,8 @@ def run(
         thin: Keep one step in this many.
         record: Keep `record(position)` in place of the position.
         average: Estimate the mean of `average(position)` over all chains and steps, those that are thinned
-            away too. To store only the last draw, pass `thin=num_steps`.
+            away too. To store only the last draw, pass `thin=num_steps`. The first `num_steps % thin` steps
+            count as burn-in.
         pathwise: Allow derivatives that hold every accept decision fixed. They are not derivatives of
             expectations, so by default differentiating the run of a kernel that decides is an error.
     """
@@ -124,20 +127,24 @@ def run(
         given, kept = kernel, record if average is None else _Both(record, average)
         kernel, states, tried = start(snapshot(kernel) if wider else kernel, positions, kept)
         num_chains, length = len(states.log_density), num_draws * thin
-        check_draws_fit(tried.draw if average is None else tried.draw[0], num_chains, num_draws)
+        check_draws_fit(
+            (tried.draw if average is None else tried.draw[0], tried.fields), num_chains, num_draws
+        )
         plan = _Plan(
             burn_in, num_draws, thin, record, average, num_batches(num_chains, length), tried.version
         )
-        apart = tried.fixed_cost and not kernel.ensemble  # A call to Python may not be safe on two threads.
-        trace = in_blocks(
-            _scan,
-            plan,
-            (kernel, for_each_shard(words, states.log_density)),
-            states,
-            count_blocks(num_chains) if apart else 1,
+        # A call to Python may not be safe on two threads.
+        apart = tried.fixed_cost and not kernel.ensemble and not differs_by_chain(kernel)
+        scan = partial(in_blocks, _scan, plan, count=count_blocks(num_chains) if apart else 1)
+        trace = sharded_like(states.log_density, scan)(
+            (kernel, for_each_shard(words, states.log_density)), states
         )
         if average is not None:
-            trace = trace._replace(average=_estimate(trace.average, length))
+            trace = trace._replace(
+                average=sharded_like(states.log_density, partial(_estimate, num_steps=length), False)(
+                    trace.average
+                )
+            )
         if not tried.fixed_cost:
             jax.block_until_ready(trace)  # So that an exception in a black box is raised here.
     if wider:
@@ -161,7 +168,7 @@ def makes_decisions(kernel: Kernel, states: State) -> bool:
     if kernel.decides is not None:
         return kernel.decides
     state = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape[1:], leaf.dtype), states)
-    return chooses(lambda given, key: given[0](given[1], key).free, (kernel, state))
+    return chooses(lambda given, key: given[0](given[1], key).free, (of_chain(kernel, 0), state))
 
 
 def start(kernel: Kernel, positions: PyTree, record: Any) -> tuple[Kernel, State, Trial]:
@@ -175,12 +182,14 @@ def start(kernel: Kernel, positions: PyTree, record: Any) -> tuple[Kernel, State
     kernel, positions = as_is(kernel), kernel.as_arrays("positions", positions)
     chain = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), with_chain_axis(positions))
 
-    tried = trial(kernel, chain, record)
+    count = len(jax.tree.leaves(positions)[0])
+    check_chains(kernel, count)
+    tried = trial(of_chain(kernel, 0), chain, record)
     states = _start(kernel, positions, old, tried.version)
     if not arguments.is_traced((kernel, positions, states)):
-        kernel.check(positions)
+        of_chain(kernel, 0).check(positions)
         tried.check_indices(kernel, states.free, record)
-    elif tried.indexes and kernel.continuous:
+    elif tried.indexes and kernel.continuous and not differs_by_chain(kernel):
         # The starts are not known yet, but the data are, and any real numbers show what these index.
         rng = np.random.default_rng(0)
         free = jax.tree.map(lambda x: rng.uniform(-1, 1, (4, *x.shape[1:])).astype(x.dtype), states.free)
@@ -192,7 +201,7 @@ def start(kernel: Kernel, positions: PyTree, record: Any) -> tuple[Kernel, State
 
 @partial(jax.jit, static_argnums=3)
 def _start(kernel: Kernel, starts: PyTree, old: State | None, version: bytes) -> State:
-    return jax.vmap(kernel.init)(starts) if old is None else resumed(kernel, old, starts)
+    return each_chain(type(kernel).init, kernel, starts) if old is None else resumed(kernel, old, starts)
 
 
 def _is_float64(positions: PyTree) -> bool:
@@ -210,7 +219,7 @@ def _scan(
     def write(kept: Any, states: State, info: Info, row: jax.Array) -> Any:
         return put_rows(kept, (recorded(record, states), info), row, axis=1)
 
-    kept = room((recorded(record, states), empty_info(states)), num_draws, axis=1)
+    kept = room((recorded(record, states), blank_info(kernel, states)), num_draws, axis=1)
     if average is None:
         states, (draws, info), _ = fill(kernel, states, words, (burn_in, num_draws, thin), kept, write)
         return Trace(draws, states, info)
@@ -222,7 +231,7 @@ def _scan(
         sums = sums.added(average, states.position, step, num_draws * thin)
         return write(kept, states, averaged(total, thin), step // thin), total, sums
 
-    store = kept, empty_info(states), Sums.empty(average, states.position, count)
+    store = kept, blank_info(kernel, states), Sums.empty(average, states.position, count)
     states, ((draws, info), _, sums), _ = fill(
         kernel, states, words, (burn_in, num_draws * thin, 1), store, add
     )

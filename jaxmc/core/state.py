@@ -1,9 +1,12 @@
 """What a kernel carries from step to step, and what it reports about a step."""
 
-from typing import NamedTuple
+import collections
+import functools
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxmc.base.module import Array, PyTree
 
@@ -48,26 +51,55 @@ class Info(NamedTuple):
     energy: Array
     num_evaluations: Array
 
+    def with_fields(self, **fields: PyTree) -> Any:
+        """With a kernel's own fields after these. Under thinning they are those of the last step."""
+        return info_from((*Info._fields, *fields), *self, *fields.values())
+
+
+def info_from(names: tuple[str, ...], *values: PyTree) -> Any:
+    """An `Info`, with any fields of a kernel's own."""
+    return _info_type(names)(*values)
+
+
+@functools.cache
+def _info_type(names: tuple[str, ...]) -> Any:
+    if names == Info._fields:
+        return Info
+    kind: Any = collections.namedtuple("Info", names)  # type: ignore[misc]
+    kind.__reduce__ = lambda info: (info_from, (names, *info))
+    return kind
+
+
+def own_fields(info: Info) -> dict[str, PyTree]:
+    """Those that a kernel added."""
+    return dict(zip(info._fields[len(Info._fields) :], info[len(Info._fields) :], strict=True))
+
+
+def usual_fields(info: Info) -> Info:
+    """Without those that a kernel added."""
+    return Info(*info[: len(Info._fields)])
+
 
 def empty_info(states: State) -> Info:
     """The info of no steps at all."""
-    zero = jnp.zeros_like(states.log_density)
+    zero = (np if isinstance(states.log_density, np.ndarray) else jnp).zeros_like(states.log_density)
     return Info(zero, zero.astype(bool), zero.astype(bool), zero, zero.astype(jnp.int32))
 
 
 def typed(info: Info, state: State) -> Info:
-    """`info` as arrays of the usual types, however a kernel wrote it."""
-    return jax.tree.map(lambda leaf, like: jnp.asarray(leaf, like.dtype), info, empty_info(state))
+    """The usual fields of `info` as arrays of the usual types, however a kernel wrote them."""
+    return jax.tree.map(
+        lambda leaf, like: jnp.asarray(leaf, like.dtype), usual_fields(info), empty_info(state)
+    )
 
 
 def merged(total: Info, info: Info) -> Info:
     """Add a step to a total. Acceptance rates are summed, until `averaged`."""
-    return Info(
-        total.acceptance_rate + info.acceptance_rate,
-        total.accepted | info.accepted,
-        total.diverging | info.diverging,
-        info.energy,
-        total.num_evaluations + info.num_evaluations,
+    return info._replace(
+        acceptance_rate=total.acceptance_rate + info.acceptance_rate,
+        accepted=total.accepted | info.accepted,
+        diverging=total.diverging | info.diverging,
+        num_evaluations=total.num_evaluations + info.num_evaluations,
     )
 
 
@@ -77,12 +109,12 @@ def averaged(total: Info, num_steps: Array) -> Info:
     return total._replace(acceptance_rate=rate / jnp.asarray(num_steps, rate.dtype))
 
 
-def select(flag: Array, new: PyTree, old: PyTree) -> PyTree:
+def select(flag: Array, new: PyTree, old: PyTree, xp: Any = jnp) -> PyTree:
     """`new` where `flag`, which may have a chain axis, and `old` elsewhere. Shared leaves are not copied."""
 
     def choose(new: Array, old: Array) -> Array:
         if new is old:
             return old
-        return jnp.where(jnp.expand_dims(flag, range(jnp.ndim(flag), jnp.ndim(old))), new, old)
+        return xp.where(xp.expand_dims(flag, tuple(range(xp.ndim(flag), xp.ndim(old)))), new, old)
 
     return jax.tree.map(choose, new, old)

@@ -11,6 +11,7 @@ from jax.tree_util import keystr
 from jaxmc.base import arguments
 from jaxmc.base.module import Module, PyTree
 from jaxmc.core.constraints import Constraint
+from jaxmc.core.per_chain import differs_by_chain
 from jaxmc.core.state import State
 from jaxmc.functions.user_code import call, faithfully
 
@@ -91,6 +92,11 @@ class Target(Module):
 
     def free_log_density(self, free: PyTree) -> jax.Array:
         """The log density of the free coordinates."""
+        if differs_by_chain(self):
+            raise TypeError(
+                "args hold a PerChain, which only run, warmup and Adaptive accept, with a kernel that moves "
+                "each chain alone. To check the draws of each data set, use sample_each."
+            )
         position, log_jacobian = self.constrain(free)
         value = call(self.log_density, position, *self.args)
         if not isinstance(value, jax.Array | float | int) and not hasattr(value, "dtype"):
@@ -102,7 +108,7 @@ class Target(Module):
             )
         if jnp.iscomplexobj(value):
             raise TypeError("log_density must return a real scalar, but returned a complex one.")
-        dtype = jnp.result_type(value, jnp.float32, *jax.tree.leaves(free))
+        dtype = jnp.result_type(value, jnp.float32, *map(arguments.raw, jax.tree.leaves(free)))
         value = jnp.asarray(value, dtype)
         return value + jnp.asarray(log_jacobian, dtype) if self.transformed else value
 

@@ -1,22 +1,21 @@
 """A trial trace of the user's functions, to explain failures early and to notice when they have changed."""
 
 import hashlib
-import re
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from jaxmc.base.arguments import is_traced, raw
+from jaxmc.base.arguments import is_traced
 from jaxmc.base.module import Held, Module, PyTree, static
-from jaxmc.core.kernel import Kernel, is_users
+from jaxmc.core.kernel import Kernel
+from jaxmc.core.per_chain import differs_by_chain, of_chain
+from jaxmc.core.state import own_fields
 from jaxmc.core.target import Target
-from jaxmc.functions.dependence import has_fixed_cost, held_numbers, largest_array
-from jaxmc.functions.indexing import check_indices, has_indices
+from jaxmc.functions.dependence import add_arrays, fingerprint, has_fixed_cost, largest_array
+from jaxmc.functions.indexing import MOST_ROWS, check_indices, has_indices
 from jaxmc.functions.user_code import call, faithfully
-
-_ADDRESS = "0x[0-9a-f]+"
 
 _NEEDS_A_VALUE = (
     jax.errors.ConcretizationTypeError,
@@ -38,6 +37,7 @@ class Trial(NamedTuple):
         fixed_cost: Whether they take the same time at any position, however absurd.
         indexes: Whether they have indices that can be checked before a run.
         identity: Like `version`, but the same in every process.
+        fields: The shapes of the fields that the kernel adds to its info.
     """
 
     version: bytes
@@ -46,21 +46,25 @@ class Trial(NamedTuple):
     fixed_cost: bool
     indexes: bool
     identity: str
+    fields: PyTree = None
 
     def check_indices(self, kernel: Kernel, free: PyTree, record: Callable[[PyTree], PyTree] | None) -> None:
         """Raise if an index is out of range at any of some points, which lie along a leading axis."""
         if self.indexes:
             target = Target(kernel.log_density, args=kernel.args, constraints=kernel.constraints)
-            check_indices(_Outputs(target, record), free, self.version)
+            count = len(jax.tree.leaves(free)[0])
+            most = count if differs_by_chain(kernel) else MOST_ROWS
+            check_indices(_Outputs(target, record), (np.arange(count), free), self.version, most)
 
 
 class _Outputs(Module):
     target: Target
     record: Callable[[PyTree], PyTree] | None = static()
 
-    def __call__(self, free: PyTree) -> PyTree:
-        kept = self.record and call(self.record, self.target.constrain(free)[0])
-        return self.target.free_log_density(free), kept
+    def __call__(self, row: tuple[Any, PyTree]) -> PyTree:
+        target, free = of_chain(self.target, row[0]), row[1]
+        kept = self.record and call(self.record, target.constrain(free)[0])
+        return target.free_log_density(free), kept
 
 
 def trial(kernel: Kernel, position: PyTree, record: Callable[[PyTree], PyTree] | None) -> Trial:
@@ -77,14 +81,18 @@ def trial(kernel: Kernel, position: PyTree, record: Callable[[PyTree], PyTree] |
     def everything(kernel: Kernel, position: PyTree, key: jax.Array) -> PyTree:
         nonlocal culprit
         kernel.free_log_density(kernel.unconstrain(position))
-        if not kernel.continuous or (is_users(kernel) and not kernel.ensemble):
+        fields = None
+        if not kernel.continuous or (kernel.may_add_fields and not kernel.ensemble):
             culprit = "The kernel's move"
-            kernel.step(kernel.init(position), jax.random.wrap_key_data(key, impl="threefry2x32"))
+            _, info = kernel.step(kernel.init(position), jax.random.wrap_key_data(key, impl="threefry2x32"))
+            fields = own_fields(info)
         culprit = "record"
-        return position if record is None else call(record, position)
+        return position if record is None else call(record, position), fields
 
     try:
-        traced, draw = jax.make_jaxpr(everything, return_shape=True)(kernel, position, np.zeros(2, np.uint32))
+        traced, (draw, fields) = jax.make_jaxpr(everything, return_shape=True)(
+            kernel, position, np.zeros(2, np.uint32)
+        )
     except _NEEDS_A_VALUE as error:
         raise TypeError(
             f"{culprit} cannot be traced by JAX: it needs a value that is only known at run time. "
@@ -96,12 +104,9 @@ def trial(kernel: Kernel, position: PyTree, record: Callable[[PyTree], PyTree] |
         if "integer" in str(error):
             error.add_note("Integers in init are taken as floats. Name discrete parameters with discrete=.")
         raise
-    digest = hashlib.sha256(re.sub(_ADDRESS, "", text := str(traced)).encode())
-    for constant in traced.consts:
-        if not is_traced(constant):
-            digest.update(np.ravel(raw(constant)).view(np.uint8).data)
-    digest.update(b"".join(held_numbers(traced.jaxpr)))
-    version = digest.digest() + "".join(re.findall(_ADDRESS, text)).encode()
+    operations, addresses = fingerprint(traced.jaxpr)
+    add_arrays(digest := hashlib.sha256(operations), traced.consts)
+    version = digest.digest() + addresses.encode()
     largest = largest_array(traced.jaxpr, len(jax.tree.leaves(kernel)))
     indexes = has_indices(traced.jaxpr) and not is_traced((kernel, traced.consts))
-    return Trial(version, draw, largest, has_fixed_cost(traced.jaxpr), indexes, digest.hexdigest())
+    return Trial(version, draw, largest, has_fixed_cost(traced.jaxpr), indexes, digest.hexdigest(), fields)

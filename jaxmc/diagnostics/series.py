@@ -18,7 +18,7 @@ from jaxmc.base.limits import num_cores
 from jaxmc.base.module import Array
 from jaxmc.diagnostics.correlation import effective_size
 
-BLOCK_SIZE = 100_000
+BLOCK_SIZE = 200_000
 """Numbers handled at once: few enough to stay in cache, enough to hide NumPy's cost per call."""
 
 MIN_DRAWS = 4
@@ -130,7 +130,7 @@ def compute(draws: np.ndarray, statistics: Sequence[Statistic], only: np.ndarray
     dtype = np.float32 if draws.dtype == np.float32 else np.float64
     # Blocks are equal, and a multiple of the cores in number once there is enough work to share.
     work = len(chosen) * columns[..., 0].size / BLOCK_SIZE
-    cores = num_cores() if work > 0.5 else 1
+    cores = num_cores() if work > 1 else 1
     num_blocks = min(cores * math.ceil(work / cores), len(chosen))
 
     def measure(block: np.ndarray) -> np.ndarray:

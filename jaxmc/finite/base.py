@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import scipy
-from jax.extend.core import get_opaque_trace_state
 
 from jaxmc.base import arguments
 from jaxmc.base.arguments import is_traced, namespace
+from jaxmc.base.jaxprs import get_opaque_trace_state
 from jaxmc.base.module import Array, PyTree, static
 from jaxmc.core.kernel import Kernel
 from jaxmc.finite import stochastic

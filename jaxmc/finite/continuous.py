@@ -7,11 +7,11 @@ from typing import Any, Self, Unpack
 import jax
 import numpy as np
 import scipy
-from jax.extend.core import get_opaque_trace_state
 
 from jaxmc.base import arguments
 from jaxmc.base.arguments import is_traced, namespace
 from jaxmc.base.host import serial_blas
+from jaxmc.base.jaxprs import get_opaque_trace_state
 from jaxmc.base.module import Array, Module, static
 from jaxmc.finite import display, evolution, exponential, jumps, rate_fitting, rates, stochastic, tables
 from jaxmc.finite.backend import constant, defined, fresh

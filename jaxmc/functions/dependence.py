@@ -1,17 +1,21 @@
 """What the operations of a traced function depend on."""
 
 import functools
+import hashlib
 import operator
+import re
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import Literal, jaxprs_in_params
 from jax.interpreters.partial_eval import dce_jaxpr
 
 from jaxmc.base.arguments import is_traced, raw
+from jaxmc.base.jaxprs import Literal, jaxprs_in_params
 from jaxmc.base.module import PyTree
+
+_ADDRESS = re.compile(" at 0x[0-9a-f]+")
 
 STEPPED = frozenset({"lt", "le", "gt", "ge", "argmax", "argmin", "sign", "floor", "ceil", "round"})
 """The operations whose result jumps as a real input moves. Autodiff sees no slope in them."""
@@ -57,21 +61,68 @@ def chooses(function: Callable[[PyTree, jax.Array], PyTree], position: PyTree) -
 
 
 def all_equations(jaxpr: Any) -> Iterator[Any]:
-    """Each operation, inner ones too, whatever it depends on."""
-    for equation in jaxpr.eqns:
-        yield equation
-        for inner in jaxprs_in_params(equation.params):
-            yield from all_equations(inner)
+    """Each operation, inner ones too, whatever it depends on. A function that is called twice counts once."""
+    pending, visited = [jaxpr], set()
+    while pending:
+        for equation in pending.pop().eqns:
+            yield equation
+            for inner in jaxprs_in_params(equation.params) if equation.params else ():
+                if id(inner) not in visited:
+                    visited.add(id(inner))
+                    pending.append(inner)
 
 
-def held_numbers(jaxpr: Any) -> Iterator[bytes]:
-    """What the text of a jaxpr may leave out: exact literals, and the arrays of inner functions."""
-    for equation in all_equations(jaxpr):
-        values = [operand.val for operand in equation.invars if isinstance(operand, Literal)]
-        values += [
-            each for inner in jax.tree.leaves(equation.params) for each in getattr(inner, "consts", ())
-        ]
-        yield from (np.asarray(raw(value)).tobytes() for value in values if not is_traced(value))
+def fingerprint(jaxpr: Any) -> tuple[bytes, str]:
+    """A digest of what a jaxpr computes that is the same in every process, and the addresses that it holds.
+
+    Those are of Python objects, such as callbacks. The arrays that inner functions close over count too.
+    """
+    digest, addresses, known = hashlib.sha256(), list[str](), dict[int, int]()
+
+    def add(jaxpr: Any) -> int:
+        places = {id(var): k for k, var in enumerate((*jaxpr.constvars, *jaxpr.invars))}
+
+        def operand(var: Any) -> Any:
+            if not isinstance(var, Literal):
+                return places[id(var)]
+            return None if is_traced(var.val) else (np.asarray(raw(var.val)).tobytes(), var.aval.dtype.name)
+
+        steps: list[Any] = [str(var.aval) for var in (*jaxpr.constvars, *jaxpr.invars)]
+        for equation in jaxpr.eqns:
+            name, settings = equation.primitive.name, equation.params.items()
+            # The rules of a custom derivative are made anew at each trace.
+            is_call = name == "jit" or (
+                name.startswith("custom_") and name.endswith("_call") and "vmap" not in name
+            )
+            steps.append(
+                (name, *map(operand, equation.invars), *(setting(value, is_call) for _, value in settings))
+            )
+            for var in equation.outvars:
+                places[id(var)] = len(steps), len(places)  # type: ignore[assignment]
+        text = repr([*steps, *map(operand, jaxpr.outvars)])
+        addresses.extend(_ADDRESS.findall(text))
+        digest.update(_ADDRESS.sub("", text).encode())
+        return len(known)
+
+    def setting(value: Any, is_call: bool) -> Any:
+        if hasattr(value, "eqns"):
+            if id(value) not in known:
+                add_arrays(digest, getattr(value, "consts", ()))
+                known[id(value)] = add(getattr(value, "jaxpr", value))
+            return "function", known[id(value)]
+        if isinstance(value, tuple | list):
+            return [setting(each, is_call) for each in value if not is_call]
+        return getattr(getattr(value, "debug_info", None), "func_name", None) if is_call else value
+
+    add(jaxpr)
+    return digest.digest(), "".join(addresses)
+
+
+def add_arrays(digest: Any, arrays: Sequence[Any]) -> None:
+    """Add the bytes of those that have values."""
+    for array in arrays:
+        if not is_traced(array):
+            digest.update(np.ravel(raw(array)).view(np.uint8).data)
 
 
 def has_fixed_cost(jaxpr: Any) -> bool:

@@ -10,10 +10,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend import source_info_util
-from jax.extend.core import Jaxpr
 from jax.lax import GatherScatterMode
 
+from jaxmc.base.jaxprs import Jaxpr, source_info_util
 from jaxmc.base.module import PyTree
 from jaxmc.functions.dependence import all_equations
 from jaxmc.functions.rewriting import CUSTOM_DERIVATIVES, apply, interpret, map_params, retraced
@@ -36,14 +35,16 @@ def has_indices(jaxpr: Any) -> bool:
     return any(map(_takes_indices, all_equations(jaxpr)))
 
 
-def check_indices(function: Callable[[PyTree], PyTree], rows: PyTree, version: Any) -> None:
+def check_indices(
+    function: Callable[[PyTree], PyTree], rows: PyTree, version: Any, most: int = MOST_ROWS
+) -> None:
     """Raise an IndexError if an index is out of range in `function(row)`, and the result depends on it.
 
     Args:
         function: A pytree, such as a `Partial`. It is compiled for each `version`.
-        rows: Inputs, on a leading axis.
+        rows: Inputs, on a leading axis. Up to `most` of them are checked.
     """
-    rows = jax.tree.map(lambda leaf: np.asarray(leaf)[:: -(-len(leaf) // MOST_ROWS)], rows)
+    rows = jax.tree.map(lambda leaf: np.asarray(leaf)[:: -(-len(leaf) // most)], rows)
     with _checking:
         _strays.clear()
         jax.block_until_ready(_report_strays(function, rows, version))

@@ -1,7 +1,7 @@
 """The precision that a call works in, and the caller's arrays in that precision."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import jax
@@ -11,6 +11,7 @@ from jax.typing import DTypeLike
 
 from jaxmc.base.arguments import unmasked
 from jaxmc.base.constants import converted
+from jaxmc.base.host import is_tracing
 from jaxmc.base.module import PyTree, map_arrays
 from jaxmc.functions.black_box import own_exceptions
 
@@ -23,7 +24,9 @@ def working_in(dtype: DTypeLike) -> Iterator[None]:
     """The context of a call that is steered from the host. It changes no global setting."""
     if dtype is None or np.dtype(dtype) not in (np.float32, np.float64):
         raise ValueError(f"dtype must be numpy.float64 or numpy.float32, but is {dtype!r}.")
-    with jax.enable_x64(np.dtype(dtype) == np.float64), entry():
+    # Such a call places its own arrays, so a mesh that the caller has set is put aside.
+    mesh = nullcontext() if is_tracing() else jax.set_mesh(None)
+    with mesh, jax.enable_x64(np.dtype(dtype) == np.float64), entry():
         yield
 
 

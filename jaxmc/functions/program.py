@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from jaxmc.base.host import is_tracing
 from jaxmc.base.module import PyTree
-from jaxmc.functions.dependence import all_equations, held_numbers
+from jaxmc.functions.dependence import all_equations, fingerprint
 from jaxmc.functions.indexing import has_indices
 from jaxmc.functions.user_code import call
 
@@ -52,7 +52,7 @@ class _Operations:
     def __init__(self, jaxpr: Any, structure: Any) -> None:
         self.jaxpr, self.structure = jaxpr, structure
         callbacks = (equation.params.get("callback") for equation in all_equations(jaxpr))
-        self.content = (structure, str(jaxpr), *callbacks, *held_numbers(jaxpr))
+        self.content = structure, fingerprint(jaxpr)[0], *filter(None, callbacks)
 
     def __call__(self, constants: list[Any], *given: PyTree) -> PyTree:
         return self.structure.unflatten(jax.core.eval_jaxpr(self.jaxpr, constants, *jax.tree.leaves(given)))

@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-from jax.extend import source_info_util
-from jax.extend.core import Jaxpr, Literal
+
+from jaxmc.base.jaxprs import Jaxpr, Literal, source_info_util
 
 CUSTOM_DERIVATIVES = "custom_jvp_call", "custom_vjp_call"
 

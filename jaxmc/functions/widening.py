@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Jaxpr
 
 from jaxmc.base.constants import fresh_constants
+from jaxmc.base.jaxprs import Jaxpr
 from jaxmc.base.module import PyTree
 from jaxmc.functions.callbacks import by_words, passes_numbers
 from jaxmc.functions.dependence import all_equations

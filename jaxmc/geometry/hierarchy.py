@@ -7,10 +7,10 @@ import jax
 import numpy as np
 from jax.flatten_util import ravel_pytree
 
+from jaxmc.adapt.base import Window
 from jaxmc.base.module import Array, PyTree
 from jaxmc.core.target import Target
 from jaxmc.kernels.standardised import Expanded, Regressed
-from jaxmc.old.window import Window
 
 MOST_COORDINATES, MOST_DENSE = 4000, 100
 """Finding which coordinates interact takes a whole Hessian, and a dense map takes one for each gradient."""

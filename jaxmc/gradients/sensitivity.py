@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.flatten_util import ravel_pytree
 
+from jaxmc.base.arrays import flatten_chains
 from jaxmc.base.estimate import Estimate
 from jaxmc.base.memory import check_fits
 from jaxmc.base.module import PyTree
@@ -18,7 +19,6 @@ from jaxmc.functions.program import compiled
 from jaxmc.functions.user_code import call
 from jaxmc.gradients.expectation import as_rows, log_normaliser
 from jaxmc.gradients.replicates import groups
-from jaxmc.old.window import flatten_chains
 
 SCORES_HELD = 2**24
 """About the most derivatives of the log density in memory at once."""

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple, Self
 
 import jax
 import numpy as np
-from jax.extend.core import Literal
 from jax.interpreters.partial_eval import dce_jaxpr
 
 from jaxmc.base.arguments import raw
+from jaxmc.base.jaxprs import Literal
 from jaxmc.base.module import PyTree
 from jaxmc.functions.dependence import hoisted
 from jaxmc.functions.user_code import call

@@ -6,21 +6,23 @@ import jax
 import jax.numpy as jnp
 
 from jaxmc.adapt.base import Phase
+from jaxmc.adapt.controller import about_own_means, seen
 from jaxmc.adapt.metric import UnfittedDiagonal
 from jaxmc.adapt.parts import adapter_of
-from jaxmc.adapt.warmup import most_steps
-from jaxmc.base.module import Array, PyTree
+from jaxmc.base.arrays import when
+from jaxmc.base.module import PyTree
 from jaxmc.core.composite import unaimed
-from jaxmc.core.driver import advance
+from jaxmc.core.driver import advance, put_rows, room
 from jaxmc.core.kernel import Kernel
 from jaxmc.core.metrics import Metric
-from jaxmc.core.state import Info, State
+from jaxmc.core.per_chain import differs_by_chain
+from jaxmc.core.state import Info, State, empty_info
 
-RAMP, LAST_PROGRESS = 150, 0.7
-"""Tuning goes as in a warm-up of this many steps, and then stays at this point of it, where it can follow."""
+WINDOW, HISTORY = 4, 16
+"""The steps between updates, and the draws that each learns from."""
 
-FIRST_WINDOW, WINDOW = 5, 25
-"""The steps between refits of the metric: at first, and from 50 steps on."""
+CLIMB = 24
+"""The first steps, in which the chains are taken to be on their way to the mass."""
 
 
 class Adaptive(Kernel):
@@ -60,6 +62,10 @@ class Adaptive(Kernel):
     def decides(self) -> bool | None:  # type: ignore[override]
         return self.kernel.decides
 
+    @property
+    def may_add_fields(self) -> bool:
+        return self.kernel.may_add_fields
+
     def tuned(self, state: State) -> Kernel:
         """The plain kernel, as it is tuned in `state`."""
         tuning = state.memory[1]
@@ -68,21 +74,38 @@ class Adaptive(Kernel):
         return adapter_of(self.kernel).apply(tuning, self.kernel.aimed(self))
 
     def evaluate(self, free: PyTree) -> State:
-        state, count = self.kernel.aimed(self).evaluate(free), jnp.int32(0)
-        tuning = adapter_of(self.kernel).init(self.kernel, _batch(state), _phase(count))
-        return state._replace(memory=(state.memory, tuning, count))
+        state = self.kernel.aimed(self).evaluate(free)
+        tuning = jax.tree.map(jnp.asarray, adapter_of(self.kernel).init(self.kernel, batch := _batch(state)))
+        history = jax.tree.map(
+            lambda leaf: leaf[:, 0], room(seen(self.kernel, batch, empty_info(batch)), HISTORY)
+        )
+        return state._replace(memory=(state.memory, tuning, jnp.int32(0), history))
 
     def step(self, state: State, key: jax.Array) -> tuple[State, Info]:
         """Move one chain, or all those on a leading axis."""
         if not jnp.ndim(state.log_density):
             return jax.tree.map(lambda leaf: leaf[0], self.step(_batch(state), key))
-        kernel, (tuning, count) = self.tuned(state), jax.tree.map(lambda leaf: leaf[0], state.memory[1:])
-        words = jax.random.bits(key, (2,), jnp.uint32)
-        moved, info = advance(kernel, state._replace(memory=state.memory[0]), words, 0, 1)
-        count = jnp.where(count < RAMP + WINDOW, count, RAMP) + 1
-        shared = adapter_of(self.kernel).update(tuning, kernel, moved, info, _phase(count)), count
-        copies = jax.tree.map(lambda new, old: jnp.broadcast_to(new, old.shape), shared, state.memory[1:])
-        return moved._replace(memory=(moved.memory, *copies)), info
+        kernel, (inner, copies, counts, history) = self.tuned(state), state.memory
+        moved, info = advance(
+            kernel, state._replace(memory=inner), jax.random.bits(key, (2,), jnp.uint32), 0, 1
+        )
+        history = put_rows(history, seen(kernel, moved, info), counts[0] % HISTORY, axis=1)
+        counts = jnp.where(counts < CLIMB + 2 * HISTORY, counts, counts - HISTORY) + 1
+
+        def updated() -> PyTree:
+            count, everyone = counts[0], jnp.ones(len(counts), bool)
+            age = jnp.where(count > CLIMB, jnp.minimum(count - CLIMB, HISTORY), WINDOW)
+            # Like a part, it may find the draws much narrower than a target that has drifted.
+            phase = Phase(WINDOW, age, age, everyone, count > CLIMB, True, is_part=True)
+            window = jax.tree.map(lambda leaf: jnp.roll(leaf.swapaxes(0, 1), -count, 0), history)
+            window = about_own_means(window) if differs_by_chain(self) else window
+            tuning = adapter_of(self.kernel).update(
+                jax.tree.map(lambda x: x[0], copies), kernel, window, phase
+            )
+            return jax.tree.map(lambda new, old: jnp.broadcast_to(new, old.shape), tuning, copies)
+
+        copies = when(counts[0] % WINDOW == 0, updated, copies)
+        return moved._replace(memory=(moved.memory, copies, counts, history)), info
 
     def real_leaves(self, position: PyTree) -> PyTree:
         return self.kernel.real_leaves(position)
@@ -92,13 +115,6 @@ class Adaptive(Kernel):
 
     def check(self, positions: PyTree) -> None:
         self.kernel.aimed(self).check(positions)
-
-
-def _phase(count: Array) -> Phase:
-    progress = jnp.minimum(count.astype(jnp.float32) / RAMP, LAST_PROGRESS)
-    return Phase(
-        progress, count % jnp.where(count < 2 * WINDOW, FIRST_WINDOW, WINDOW) == 0, most_steps(progress)
-    )
 
 
 def _batch(state: State) -> State:

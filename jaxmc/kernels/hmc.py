@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxmc.adapt.base import Adapter
-from jaxmc.adapt.scaled import Trajectories
+from jaxmc.adapt.hamiltonian import Trajectories
 from jaxmc.base import arguments
 from jaxmc.base.module import PyTree, Scalar, static
 from jaxmc.core.integrator import leapfrog

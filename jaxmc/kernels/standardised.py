@@ -9,9 +9,14 @@ import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 from jax.scipy.linalg import cho_solve, solve_triangular
 
+from jaxmc.adapt.base import Adapter
+from jaxmc.adapt.hamiltonian import Trajectories
 from jaxmc.base.module import Array, Module, PyTree, static
 from jaxmc.core.target import Target
 from jaxmc.kernels.hmc import HMC
+
+MAPPED_STEPS = 32
+"""The most steps that tuning gives a trajectory, on average. A map that needs so many does not repay its cost."""
 
 
 class Hierarchy(Module):
@@ -112,6 +117,9 @@ class StandardisedHMC(HMC):
         offset = (point[self.hierarchy.latent] - mean) / scale
         standard = (root * offset[:, None]).sum(0) if root.ndim == 2 else root * offset
         return unravel(_put(point, self.hierarchy.latent, standard))
+
+    def adapter(self) -> Adapter:
+        return Trajectories(MAPPED_STEPS)
 
     def _conditional(self, point: jax.Array, unravel: Any) -> tuple[jax.Array, jax.Array, jax.Array]:
         plain = Target(self.log_density, args=self.args, constraints=self.constraints)

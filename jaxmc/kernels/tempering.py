@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmc.adapt.base import Adapter
-from jaxmc.adapt.parts import EachRung
+from jaxmc.adapt.ladder import EachRung
 from jaxmc.base import arguments
 from jaxmc.base.estimate import Estimate
 from jaxmc.base.module import Array, PyTree, static
@@ -71,6 +71,7 @@ class ParallelTempering(Composite):
             every peak. By default the width is 100, and `sample` makes it 5 for constrained parameters.
             Matrices give an equal mixture of Gaussians, one for each row.
         from_prior: If false, a `Posterior` starts at the Gaussian too.
+        keep_rungs: Add the field `rungs` to the info: the position on every rung, from the hottest.
     """
 
     kernel: Any = HMC
@@ -80,6 +81,7 @@ class ParallelTempering(Composite):
     centre: Any = 0.0
     width: Any = None
     from_prior: bool = static(default=True)
+    keep_rungs: bool = static(default=False)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -108,6 +110,11 @@ class ParallelTempering(Composite):
             return self.inverse_temperatures
         return np.append(0, np.geomspace(1, WIDTH**-2, (self.num_temperatures or 24) - 1)[::-1])
 
+    @property
+    def base_width(self) -> Array:
+        """The Gaussian's width in use."""
+        return WIDTH if self.width is None else self.width
+
     def sized(self, free: PyTree) -> Self:
         """With the defaults that suit a position of these shapes in free coordinates."""
         sizes = [leaf.size for leaf in jax.tree.leaves(free)]
@@ -130,9 +137,6 @@ class ParallelTempering(Composite):
 
     def with_parts(self, parts: Sequence[Kernel]) -> Self:
         return self.replace(kernel=tuple(parts))
-
-    def reports(self, memory: PyTree) -> Sequence[Report]:
-        return [jax.tree.map(lambda leaf, k=k: leaf[:, :, k], memory.reports) for k in range(len(self.parts))]
 
     def round_trips(self, state: State) -> np.ndarray:
         """Each chain's trips since warm-up, by any replica, from the target to the hottest rung and back."""
@@ -199,11 +203,18 @@ class ParallelTempering(Composite):
 
         cold, info = jax.tree.map(lambda leaf: leaf[-1], (memory.free, reports.info))
         state = self.state_at(cold, (bases + fits)[source[-1]])._replace(memory=memory)
-        return state, info._replace(
+        info = info._replace(
             accepted=info.accepted | (source[-1] < len(powers) - 1),
             energy=-state.log_density,
             num_evaluations=reports.info.num_evaluations.sum() + 2 * len(powers),
         )
+        return state, info.with_fields(
+            rungs=jax.vmap(self.constrain)(memory.free)[0]
+        ) if self.keep_rungs else info
+
+    @property
+    def may_add_fields(self) -> bool:
+        return self.keep_rungs or super().may_add_fields
 
     def real_leaves(self, position: PyTree) -> PyTree:
         return self.parts[0].real_leaves(position)
@@ -230,7 +241,7 @@ class ParallelTempering(Composite):
 
     def _path(self, free: PyTree) -> Posterior:
         real = tuple(jax.tree.leaves(self.real_leaves(free)))
-        base = Gaussian(self.centre, WIDTH if self.width is None else self.width, real)
+        base = Gaussian(self.centre, self.base_width, real)
         return bridge(self, base, self.from_prior)
 
 

@@ -8,12 +8,12 @@ import scipy
 from jax.typing import DTypeLike
 
 from jaxmc.base import arguments
+from jaxmc.base.arrays import flatten_chains
 from jaxmc.base.module import PyTree
 from jaxmc.core.kernel import Kernel
 from jaxmc.core.run import in_working_precision, run, start
 from jaxmc.diagnostics.names import Names
 from jaxmc.functions.precision import working_in
-from jaxmc.old.window import flatten_chains
 
 FALSE_ALARM = 1e-4
 """At most this share of right kernels fail."""

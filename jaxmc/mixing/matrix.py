@@ -13,6 +13,7 @@ import numpy as np
 import scipy
 
 from jaxmc.base.arguments import is_traced, tree_size
+from jaxmc.base.arrays import flatten_chains
 from jaxmc.base.host import is_tracing
 from jaxmc.base.memory import check_fits
 from jaxmc.base.module import Array, PyTree
@@ -30,7 +31,6 @@ from jaxmc.kernels.compositions import Mixture, Sequential
 from jaxmc.kernels.discrete import SiteKernel
 from jaxmc.mixing.coupling import check_separable
 from jaxmc.mixing.outcomes import outcomes
-from jaxmc.old.window import flatten_chains
 
 MOST_DENSE = 4096
 """Beyond this many states, the matrix is sparse."""

@@ -6,11 +6,13 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from jaxmc.base.arguments import tree_size
+from jaxmc.base.arguments import is_traced, namespace, tree_size
 from jaxmc.base.module import PyTree
 from jaxmc.diagnostics import series
 from jaxmc.diagnostics.series import TAILS, Series, Statistic
-from jaxmc.sampling.layout import NUM_STARTS
+
+NUM_STARTS = 32
+"""The most distinct starts. More chains than this share them, which is what nested R-hat needs."""
 
 RHAT_LIMIT = 1.01
 """The limit of Vehtari et al. (2021)."""
@@ -45,7 +47,10 @@ class Mixing(NamedTuple):
 def tabulate(draws: PyTree, statistics: Sequence[Statistic], only: np.ndarray | None = None) -> np.ndarray:
     """The statistics of each scalar quantity in a pytree of draws, or of those in a mask, one to a column."""
     leaves = [leaf.reshape(*leaf.shape[:2], -1) for leaf in jax.tree.leaves(draws) if leaf.size]
-    if len(leaves) > 1 and tree_size(leaves) <= 10 * series.BLOCK_SIZE:
+    if is_traced(leaves):
+        dtype = jax.numpy.result_type(np.float32, *leaves)
+        return series.compute(jax.numpy.concatenate(leaves, -1, dtype=dtype), statistics)
+    if len(leaves) > 1 and tree_size(leaves) <= 5 * series.BLOCK_SIZE:
         leaves = [np.concatenate(leaves, -1)]  # Many small leaves then cost one call.
     ends = np.cumsum([leaf.shape[-1] for leaf in leaves])
     masks = np.split(np.ones(ends[-1], bool) if only is None else only, ends[:-1])
@@ -58,35 +63,41 @@ def screen(draws: PyTree) -> Screen:
     varies, low, high, median = tabulate(
         draws, [series.varies, lambda block: block.ess_quantiles(*TAILS, 0.5)]
     )
-    return Screen(varies, np.where(varies == 0, np.inf, np.minimum(low, high) * varies), median)
+    xp = namespace(varies)
+    return Screen(varies, xp.where(varies == 0, np.inf, xp.minimum(low, high) * varies), median)
 
 
-def measure(draws: PyTree, screened: Screen, superchains: np.ndarray, least_ess: float) -> Mixing:
-    """Add bulk ESS and R-hat to `screened`, for the quantities that it does not already clear."""
-    num_chains, length = jax.tree.leaves(draws)[0].shape[:2]
+def measure(draws: PyTree, screened: Screen, num_starts: int, least_ess: float) -> Mixing:
+    """Add bulk ESS and R-hat to `screened`. On the host, only for the quantities that it does not clear."""
+    xp, (num_chains, length) = namespace(draws), jax.tree.leaves(draws)[0].shape[:2]
+    groups = np.arange(num_chains).reshape(num_starts, -1)
+    statistics = [Series.ess_bulk, Series.rhat_rank, lambda block: _nested_rhat(block, groups)]
     # Normal scores correlate at most pi / 2 times as much as their signs do.
     time = num_chains * length / screened.median
-    bulk = num_chains * length / np.maximum(time, 1 + np.pi / 2 * (time - 1))
-    ess, rhat, shortfall = np.minimum(screened.tail, bulk), np.ones_like(bulk), np.zeros_like(bulk)
-    clear = (bulk >= CLEAR_MARGIN * least_ess) & (ess >= CLEAR_ESS_PER_CHAIN * num_chains)
-    ess = np.where(screened.varies == 0, np.inf, ess)
-    if (ranked := (screened.varies == 1) & ~clear).any():
-        groups = np.argsort(superchains).reshape(superchains.max() + 1, -1)
-        statistics = [Series.ess_bulk, Series.rhat_rank, lambda block: _nested_rhat(block, groups)]
-        bulk, rhat[ranked], nested = tabulate(draws, statistics, ranked)
-        ess[ranked] = np.minimum(screened.tail[ranked], bulk)
-        # R-hat squared exceeds 1 by about the autocorrelation time over the length of a half chain. Many
-        # short chains get that allowance, for a time of 10. Nested R-hat holds them to the usual limit.
-        allowed = RHAT_LIMIT**2 - 1
-        shortfall[ranked] = np.maximum(
-            (rhat[ranked] ** 2 - 1) / (allowed if num_chains <= NUM_STARTS else max(allowed, 20 / length)),
-            (nested**2 - 1) / (allowed + 2 / (groups.shape[1] * length)),
-        )
-    return Mixing(ess, rhat, shortfall)
+    bulk = num_chains * length / xp.maximum(time, 1 + np.pi / 2 * (time - 1))
+    clear = (bulk >= CLEAR_MARGIN * least_ess) & (
+        xp.minimum(screened.tail, bulk) >= CLEAR_ESS_PER_CHAIN * num_chains
+    )
+    table, ranked = xp.stack([bulk, xp.ones_like(bulk), xp.ones_like(bulk)]), screened.varies == 1
+    if xp is not np:
+        table = xp.where(ranked[None], tabulate(draws, statistics), table)
+    elif (ranked := ranked & ~clear).any():
+        table[:, ranked] = tabulate(draws, statistics, ranked)
+    bulk, rhat, nested = table
+    # R-hat squared exceeds 1 by about the autocorrelation time over the length of a half chain. Many
+    # short chains get that allowance, for a time of 10. Nested R-hat holds them to the usual limit.
+    allowed = RHAT_LIMIT**2 - 1
+    shortfall = xp.maximum(
+        (rhat**2 - 1) / (allowed if num_chains <= NUM_STARTS else max(allowed, 20 / length)),
+        (nested**2 - 1) / (allowed + 2 / (groups.shape[1] * length)),
+    )
+    return Mixing(xp.where(screened.varies == 0, np.inf, xp.minimum(screened.tail, bulk)), rhat, shortfall)
 
 
 def _nested_rhat(block: Series, groups: np.ndarray) -> np.ndarray:
     if groups.shape[1] == 1:
         return np.ones(len(block.values))
     both = block.scores, block.folded_scores
-    return np.fmax(*(series.nested_rhat(z.reshape(len(z), groups.size, -1), groups) for z in both))
+    return namespace(block.values).fmax(
+        *(series.nested_rhat(z.reshape(len(z), groups.size, -1), groups) for z in both)
+    )

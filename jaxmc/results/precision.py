@@ -3,9 +3,9 @@
 import jax
 import numpy as np
 
+from jaxmc.base.arrays import flatten_chains
 from jaxmc.core.kernel import Kernel
 from jaxmc.core.state import Info, State
-from jaxmc.old.window import flatten_chains
 
 RESOLUTION = 0.01
 """The most rounding allowed in the log density."""

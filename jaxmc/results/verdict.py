@@ -1,23 +1,24 @@
 """List what is wrong with the draws, each problem with its cause and remedy."""
 
 from collections.abc import Iterator
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import numpy as np
 
+from jaxmc.base.arguments import namespace
+from jaxmc.base.arrays import flatten_chains, median
+from jaxmc.base.module import Array, PyTree
 from jaxmc.core.kernel import Kernel
-from jaxmc.core.state import State
+from jaxmc.core.state import Info, State
 from jaxmc.diagnostics.names import Names
 from jaxmc.diagnostics.series import MIN_DRAWS, Series
 from jaxmc.kernels.hmc import HMC
 from jaxmc.kernels.microcanonical import Microcanonical
 from jaxmc.kernels.nuts import NUTS
 from jaxmc.kernels.tempering import ParallelTempering
-from jaxmc.old.window import flatten_chains
 from jaxmc.results.mixing import Mixing, tabulate
 from jaxmc.results.precision import log_density_is_coarse, rounds_onto_bounds
-from jaxmc.sampling.chunk import Draws
 
 DIVERGENCE_LIMIT = 0.002
 """The share of steps that may diverge. Usually the mass that steps cannot resolve is about as large."""
@@ -54,6 +55,14 @@ UNCHECKED = Problem(
 )
 
 
+class Draws(NamedTuple):
+    """What is kept of each draw."""
+
+    values: PyTree
+    log_density: Any
+    info: Info
+
+
 class Evidence(NamedTuple):
     """Draws, with what was measured of them.
 
@@ -72,19 +81,6 @@ class Evidence(NamedTuple):
     least_ess: float
     mixing: Mixing | None = None
     cut_short: bool = False
-
-    def steps_too_large(self) -> bool:
-        """Whether the integrator's failures could have biased the draws."""
-        share = self.draws.info.diverging.mean() / self.thin
-        return bool(
-            share > DIVERGENCE_LIMIT or (share > FUNNEL_DIVERGENCE_LIMIT and self._ebfmi() < FUNNEL_EBFMI)
-        )
-
-    def stuck_chains(self) -> np.ndarray:
-        """The chains with under a tenth of the usual moves. Once those number 15, that is not chance."""
-        moves = self.draws.info.accepted.sum(1)
-        usual = np.median(moves)
-        return np.flatnonzero((moves < usual / 10) & (usual >= 15))
 
     def problems(self, states: State) -> Iterator[Problem]:
         """Everything that is wrong, given the chains' last `states` too."""
@@ -145,7 +141,7 @@ class Evidence(NamedTuple):
 
     def _geometry_problems(self) -> Iterator[Problem]:
         info = self.draws.info
-        if self.steps_too_large():
+        if steps_too_large(info, self.thin, has_momentum(self.kernel)):
             yield Problem(
                 f"{info.diverging.sum():,} of {info.diverging.size:,} draws followed a divergence"
                 f"{_where(self.draws, info.diverging)}. The curvature there is too sharp for the step "
@@ -160,7 +156,7 @@ class Evidence(NamedTuple):
             )
 
     def _stuck_problems(self) -> Iterator[Problem]:
-        if (stuck := self.stuck_chains()).size:
+        if (stuck := np.flatnonzero(are_stuck(self.draws.info))).size:
             moves = self.draws.info.accepted.sum(1)
             yield Problem(
                 f"{stuck.size} of {len(moves)} chains hardly moved: chain {stuck[0]} moved {moves[stuck[0]]} "
@@ -176,11 +172,29 @@ def has_momentum(kernel: Kernel) -> bool:
     return isinstance(kernel, HMC | NUTS) and not isinstance(kernel, Microcanonical)
 
 
-def pooled_ebfmi(energy: np.ndarray) -> float:
-    """From energies shaped (chain, draw), against their variance over all chains."""
-    if energy.shape[1] < MIN_DRAWS:
-        return np.nan
-    return float(np.mean(np.diff(energy) ** 2, dtype=float) / energy.var(dtype=float))
+def pooled_ebfmi(energy: Array) -> Array:
+    """From energies shaped (..., chain, draw), against their variance over all chains."""
+    if energy.shape[-1] < MIN_DRAWS:
+        return np.full(energy.shape[:-2], np.nan)[()]
+    jumps = energy[..., 1:] - energy[..., :-1]
+    return (jumps**2).mean((-2, -1), dtype=float) / energy.var((-2, -1), dtype=float)
+
+
+def steps_too_large(info: Info, thin: Array, has_momentum: bool) -> Array:
+    """Whether the integrator's failures could have biased draws shaped (..., chain, draw)."""
+    share = info.diverging.mean((-2, -1)) / thin
+    if not has_momentum or (namespace(share) is np and not share.any()):
+        return share > DIVERGENCE_LIMIT
+    return (share > DIVERGENCE_LIMIT) | (
+        (share > FUNNEL_DIVERGENCE_LIMIT) & (pooled_ebfmi(info.energy) < FUNNEL_EBFMI)
+    )
+
+
+def are_stuck(info: Info) -> Array:
+    """Which chains made under a tenth of the usual moves. Once those number 15, that is not chance."""
+    moves = info.accepted.sum(-1).T
+    usual = median(moves)[None]
+    return ((moves < usual / 10) & (usual >= 15)).T
 
 
 def broken_gradients(kernel: Kernel, states: State) -> Problem | None:

@@ -10,19 +10,18 @@ import numpy as np
 
 from jaxmc.base.host import serial_blas
 from jaxmc.base.memory import check_draws_fit
-from jaxmc.base.module import Held
+from jaxmc.core.composite import with_target
 from jaxmc.core.run import start
 from jaxmc.core.state import State
 from jaxmc.core.tracing import trial
-from jaxmc.results.verdict import UNCHECKED, Evidence
-from jaxmc.sampling.chunk import Draws
-from jaxmc.sampling.collect import Plan, collect
-from jaxmc.sampling.devices import runner_for
-from jaxmc.sampling.ensemble import Ensemble
+from jaxmc.kernels.noisy import Noisy
+from jaxmc.results.verdict import UNCHECKED
+from jaxmc.sampling.devices import backend_for
+from jaxmc.sampling.engine import ENDED, SAMPLING, Engine, Run
 from jaxmc.sampling.layout import Layout
 from jaxmc.sampling.progress import Progress
 from jaxmc.sampling.request import Resources, folder, length, positive
-from jaxmc.storage.journal import Journal
+from jaxmc.sampling.stopping import Sampling
 
 
 def extend(result: Any, num_draws: Any, target_ess: Any, max_seconds: Any, spill: Any, progress: bool) -> Any:
@@ -30,58 +29,68 @@ def extend(result: Any, num_draws: Any, target_ess: Any, max_seconds: Any, spill
     if num_draws is None and target_ess is None:
         raise TypeError("Pass num_draws=, the draws to add to each chain, or target_ess=.")
     (target_ess, num_draws), (num_chains, done) = length(target_ess, num_draws), result.log_density.shape
-    runner = runner_for(None, result.kernel.args)
     budget = time.monotonic(), positive("max_seconds", max_seconds)
-    latest = result
-
-    def keep(evidence: Evidence, problems: Any = (UNCHECKED,)) -> None:
-        nonlocal latest
-        values, log_density, info = evidence.draws
-        latest = replace(
-            result,
-            draws=values,
-            problems=list(problems),
-            log_density=log_density,
-            info=info,
-            state=ensemble.states,
-            num_evaluations=ensemble.num_evaluations,
-        )
-
-    with result.precision(), closing(Progress(progress)) as bar, serial_blas(), np.errstate(all="ignore"):
-        kernel, states = (
-            result.kernel.replace(args=runner.place(Held(result.kernel.args)).value),
-            checked_states(result),
-        )
-        tried = trial(kernel, jax.tree.map(lambda leaf: leaf[0], states.position), result.record)
-        resources = Resources(bar, runner, Journal(), folder(spill), *budget)
+    with (
+        result.precision(),
+        closing(backend_for(None, result.kernel.args)) as backend,
+        closing(Progress(progress)) as bar,
+        serial_blas(),
+        np.errstate(all="ignore"),
+    ):
+        states, moves = jax.device_get(checked_states(result)), with_target(result.kernel, None)
+        tried = trial(result.kernel, jax.tree.map(lambda leaf: leaf[0], states.position), result.record)
+        resources = Resources(bar, backend, None, folder(spill), *budget)
         check_draws_fit(tried.draw, num_chains, done + (num_draws or 1), resources.spill)
-        groups = runner.num_groups or len(result.words)
-        layout = Layout(0, num_chains, groups, result.superchains)
-        plan = Plan(target_ess, num_draws and done + num_draws, result.thin, tried.draw, 1.0)
+        words = _words(result.words, backend.num_groups or len(result.words))
+        layout = Layout(0, num_chains, len(words), result.superchains)
+        engine = Engine(backend, result.kernel, layout, tried, result.record, words)
+        engine.compile(moves, states)
         # Another library's model adds to its draws after sampling, and is checked with 0 for NaN.
         complete, draws = result.annotations.get("complete"), result.draws
         if complete:
             draws = {name: np.nan_to_num(draws[name], posinf=0, neginf=0) for name in tried.draw}
-        known = Draws(restructured(tried.draw, draws), result.log_density, result.info)
-        with closing(
-            Ensemble(layout, result.record, tried.version, np.random.default_rng(0), runner)
-        ) as ensemble:
-            ensemble.states, ensemble.words = states, result.words[:groups]
-            ensemble.num_steps = result.num_warmup + done * result.thin
-            ensemble.num_evaluations = result.num_evaluations
-            try:
-                evidence = collect(ensemble, kernel, plan, resources, keep, known=known)
-                keep(evidence, evidence.problems(ensemble.states))
-            except KeyboardInterrupt:
-                if latest is result:
-                    raise
-    return complete(latest) if complete else latest
+        known = restructured(engine.no_draws(), (draws, result.log_density, result.info))
+        steps = result.num_warmup + done * result.thin
+        run: Any = Run(states, None, SAMPLING, steps, result.num_evaluations, thin=result.thin, done=done)
+        sampling = Sampling(engine, moves, resources, target_ess, num_draws and done + num_draws)
+        try:
+            run = sampling.begin(run, known)
+            while run.stage != ENDED:
+                run = sampling.advance(run)
+        except KeyboardInterrupt:
+            if run.done == done:
+                raise
+        states, evidence = (
+            backend.fetch(run.states),
+            sampling.evidence if run.stage == ENDED else sampling.so_far(run),
+        )
+        problems = list(evidence.problems(states)) if run.stage == ENDED else [UNCHECKED]
+    values, heights, info = evidence.draws
+    longer = replace(
+        result,
+        draws=values,
+        problems=problems,
+        log_density=heights,
+        info=info,
+        state=states,
+        num_evaluations=run.evaluations,
+    )
+    return complete(longer) if complete else longer
+
+
+def _words(stored: np.ndarray, num_groups: int) -> np.ndarray:
+    """The stored sources of noise, and new ones if there are now more groups of chains."""
+    more = np.random.default_rng(stored.ravel()).integers(2**32, size=(num_groups, 2), dtype=np.uint32)
+    return np.concatenate([stored, more])[:num_groups]
 
 
 def checked_states(result: Any) -> State:
     """The last states, once the log density is seen to be the one that they came from."""
     kernel, fresh, *_ = start(result.kernel, result.state._replace(memory=None), None)
     stored, now = result.state.log_density, np.asarray(fresh.log_density)
+    if isinstance(kernel, Noisy):
+        keys, free = result.state.memory[1], fresh.free
+        now = np.asarray(jax.vmap(lambda words, x: kernel.with_key(words).free_log_density(x))(keys, free))
     if kernel.exact and not np.allclose(
         stored, now, 0, 0.01 + 30 * np.finfo(stored.dtype).eps * abs(stored).max()
     ):

@@ -1,56 +1,83 @@
-"""Try a request, and then the remedies for it, until one converges."""
+"""The host loop of `sample`: advance a run chunk by chunk, and try its remedies until one converges."""
 
+from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from jaxmc.diagnostics.series import Series
+from jaxmc.core.tracing import trial
+from jaxmc.diagnostics.series import MIN_DRAWS, Series
 from jaxmc.functions.black_box import own_exceptions
 from jaxmc.functions.precision import snapshot
 from jaxmc.results.mixing import tabulate
 from jaxmc.results.verdict import UNCHECKED
+from jaxmc.sampling import fallbacks
 from jaxmc.sampling.attempt import Attempt
+from jaxmc.sampling.engine import SAMPLING, WARMING
+from jaxmc.sampling.recorder import Recorder, Search
 from jaxmc.sampling.request import Request, Resources
 from jaxmc.sampling.result import Result
 
 
 def fit(request: Request, resources: Resources) -> Result:
     """The first result that converges, or else the one that mixed best. Ctrl-C gives the best so far."""
-    first = request._replace(init=snapshot(request.kernel.as_arrays("init", request.init), integers=False))
-    best: Attempt | None = None
-    pending, failed = [first], []
-    while pending:
-        attempt = Attempt(pending.pop(0), resources)
+    request = request._replace(init=snapshot(request.kernel.as_arrays("init", request.init), integers=False))
+    tried = trial(request.kernel, request.init, request.record)
+
+    def attempt_at(remedy: fallbacks.Remedy) -> Attempt:
+        changed = fallbacks.changed(request, remedy)
+        same = changed.kernel is request.kernel
+        return Attempt(
+            changed, resources, tried if same else trial(changed.kernel, request.init, request.record)
+        )
+
+    with closing(Recorder(request, resources, tried)) as recorder, own_exceptions():
+        search = recorder.resumed(attempt_at) or Search((fallbacks.AS_ASKED,))
         try:
-            with own_exceptions():
-                attempt.run()
-        except KeyboardInterrupt:
-            if (result := attempt.result or (best.result if best else None)) is None:
+            while search.queue:
+                search = search._replace(attempt=(attempt := search.attempt or attempt_at(search.queue[0])))
+                while attempt.run.stage in (WARMING, SAMPLING):
+                    recorder.save(search)
+                    attempt.advance()
+                if (result := attempt.result()) and any(
+                    problem.kind == "time" for problem in result.problems
+                ):
+                    recorder.save(search, now=True)
+                    return result
+                search = _next(search, attempt)
+        except (KeyboardInterrupt, TimeoutError) as error:
+            recorder.save(search, now=True)
+            if isinstance(error, TimeoutError) or (result := search.latest()) is None:
                 raise
             return replace(result, problems=[*(p for p in result.problems if p is not UNCHECKED), UNCHECKED])
-        pending = [*attempt.remedies, *pending]
-        if attempt.result is None:
-            failed += [] if attempt.remedies else [type(attempt.request.kernel).__name__]
-            continue
-        if attempt.result.converged or any(problem.kind == "time" for problem in attempt.result.problems):
-            best = attempt
-            break
-        best, worse = (attempt, best) if best is None or _worth(attempt) > _worth(best) else (best, attempt)
-        failed += [type(worse.request.kernel).__name__] if worse else []
-    assert best is not None and best.result is not None
-    result = best.result
-    if failed and not result.converged:
-        result = replace(
-            result, notes=[*result.notes, f"{' and '.join(dict.fromkeys(failed))} did no better."]
-        )
-    resources.journal.publish(best.chunks, result._without_draws, final=True)
+        recorder.save(search, now=True)
+    result = search.latest()
+    assert result is not None
     return result
 
 
-def _worth(attempt: Any) -> float:
+def _next(search: Search, attempt: Attempt) -> Search:
+    """Once the attempt at the first remedy in the queue is over."""
+    result, remedies, (remedy, *rest) = attempt.result(), attempt.remedies(), search.queue
+    if result is None:
+        return Search(
+            (*remedies, *rest), None, search.best, (*search.failed, *[_name(attempt)] * (not remedies))
+        )
+    if result.converged:
+        return Search((), None, (remedy, attempt))
+    best, worse = (remedy, attempt), search.best
+    if worse is not None and _worth(result) <= _worth(worse[1].result()):
+        best, worse = worse, best
+    return Search((*remedies, *rest), None, best, (*search.failed, *([_name(worse[1])] if worse else [])))
+
+
+def _name(attempt: Attempt) -> str:
+    return type(attempt.request.kernel).__name__
+
+
+def _worth(result: Any) -> float:
     """The least ESS of a result, for each of its problems."""
-    result = attempt.result
-    if result.log_density.shape[1] < 4:
+    if result.log_density.shape[1] < MIN_DRAWS:
         return 0.0
     return float(np.nanmin(tabulate(result.draws, [Series.ess_mean]), initial=np.inf)) / len(result.problems)

@@ -5,22 +5,22 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxmc.base.host import largest_divisor, on_cpu
-from jaxmc.base.limits import num_cores
 from jaxmc.base.memory import check_fits
 from jaxmc.core.state import Info
 from jaxmc.core.tracing import Trial
-
-NUM_STARTS = 32
-"""The most distinct starts. More chains than this share them, which is what nested R-hat needs."""
+from jaxmc.results.mixing import NUM_STARTS
 
 LEAST_GROUP = 8
 """Fewer chains than this on a core leave its vector units idle."""
+
+MOST_GROUPS = 8
+"""On a CPU, more groups than this are too small to hide the cost of each operation."""
 
 CPU_ROOM, ACCELERATOR_ROOM = (2**20, 2**25), (2**18, 2**27)
 """About how many numbers, over all chains, the positions and the log density's largest array should hold."""
 
 MOST_CHAINS = 2048
-"""On an accelerator, more chains than this cost more to check on the host than they save."""
+"""On an accelerator, more chains than this only add to the warm-up of a run to any usual ESS."""
 
 COPIES = 16
 """At least this many copies of a chain's state are held at once: a window of draws, and their gradients."""
@@ -74,7 +74,8 @@ def choose_layout(
         num_chains = (
             num_chains if num_groups is None else num_groups * max(num_chains // num_groups, LEAST_GROUP)
         )
-    most_groups = min(num_cores(), max(num_chains // LEAST_GROUP, 2)) if on_cpu() else 1
+    # The groups do not depend on the cores, so neither do the draws.
+    most_groups = min(max(num_chains // (2 * LEAST_GROUP), 2), MOST_GROUPS) if on_cpu() else 1
     num_groups = num_groups or largest_divisor(num_chains, most_groups)
     num_starts = largest_divisor(num_chains, NUM_STARTS)
     superchains = np.arange(num_chains) // (num_chains // num_starts if num_starts >= LEAST_GROUP else 1)

@@ -17,8 +17,8 @@ from jaxmc.functions.precision import snapshot
 from jaxmc.results.verdict import Problem
 from jaxmc.sampling.extension import checked_states, restructured
 from jaxmc.sampling.result import Result
-from jaxmc.storage import codec
-from jaxmc.storage.journal import Checkpoint
+from jaxmc.storage import codec, version1
+from jaxmc.storage.checkpoint import MAGIC, Checkpoint
 
 
 def load(
@@ -38,14 +38,7 @@ def load(
     otherwise come back as named tuples. `constraints` are needed only if one is of a class of your own.
     """
     path = Path(path)
-    with path.open("rb") as file:
-        is_checkpoint = file.read(6) == b"SQLite"
-        check_fits(str(path), path.stat().st_size, "Open it on a larger machine.")
-        if not is_checkpoint:
-            (draws, heights, info), rest = codec.read(file, path)
-    if is_checkpoint:
-        with closing(Checkpoint(path, create=False)) as checkpoint:
-            (draws, heights, info), rest = checkpoint.contents(lambda tree: len(jax.tree.leaves(tree[0])))
+    (draws, heights, info), rest = _stored(path)
     rest["problems"] = [Problem(text, kind) for kind, text in rest["problems"]]
     result = Result(draws=draws, log_density=heights, info=info, **rest)
     if init is not None:
@@ -67,6 +60,26 @@ def load(
         record = result.record and (record or result.record)
         result = dataclasses.replace(result, kernel=snapshot(moves), record=record)
         return dataclasses.replace(result, state=checked_states(result))
+
+
+def _stored(path: Path) -> PyTree:
+    """What `Result.save` writes, from a file of any kind and version."""
+    with path.open("rb") as file:
+        check_fits(str(path), path.stat().st_size, "Open it on a larger machine.")
+        if not (start := file.read(len(MAGIC))).startswith((MAGIC, b"SQLite")):
+            return codec.read(file, path)
+    if start == MAGIC:
+        with closing(Checkpoint(path, create=False)) as checkpoint:
+            contents = checkpoint.read()
+        stored = contents and contents.state["result"]
+        stored = contents and stored and (restructured(stored[0], contents.draws), stored[1])
+    else:
+        stored = version1.read_checkpoint(path)
+    if stored is None:
+        raise codec.StorageError(
+            f"{path} holds only warm-up. To go on, call sample as before with checkpoint=."
+        )
+    return stored
 
 
 def _lacks_a_constraint(kernel: Kernel) -> bool:

@@ -1,6 +1,7 @@
 """What a `sample` call was asked for, and what it has to work with."""
 
 import hashlib
+import re
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -11,13 +12,18 @@ import numpy as np
 
 from jaxmc.base import arguments
 from jaxmc.base.module import Held, PyTree
+from jaxmc.base.version import VERSION
+from jaxmc.core.composite import with_target
 from jaxmc.core.kernel import Kernel
+from jaxmc.core.tracing import Trial
+from jaxmc.sampling.backend import Backend
 from jaxmc.sampling.progress import Progress
-from jaxmc.sampling.runner import Runner
-from jaxmc.storage.journal import Journal
 
 DEFAULT_ESS = 1000
 """Gives each mean to about 3% of its standard deviation."""
+
+LEAST_WARMUP = 100
+"""After fewer steps than this, any target may look hard."""
 
 
 class Request(NamedTuple):
@@ -42,44 +48,66 @@ class Request(NamedTuple):
     patient: bool
     notes: tuple[str, ...] = ()
 
+    @property
+    def is_warm(self) -> bool:
+        """Whether warm-up may be long enough for trouble to be the target's fault."""
+        return self.num_warmup is None or self.num_warmup >= LEAST_WARMUP
+
     def noting(self, note: str, **changes: Any) -> "Request":
         """A changed request, with the reason."""
         return self._replace(notes=(*self.notes, note), **changes)
 
-    def identity(self) -> dict[str, Any]:
+    def identity(self, tried: Trial) -> dict[str, Any]:
         """What a checkpoint must have been made with."""
         counts = {
             name: getattr(self, name)
             for name in ("target_ess", "num_draws", "num_chains", "num_warmup", "thin")
         }
-        return {
+        moves = with_target(self.kernel, None)
+        return counts | {
             "key": _digest(self.seed),
             "init": _digest(self.init),
             "set of args": _digest(self.kernel.args),
-        } | counts
+            "kernel": re.sub("0x[0-9a-f]+", "", str(jax.tree.structure(moves)))
+            + _digest(moves)
+            + str(self.automatic),
+            f"log_density or record (under jax {jax.__version__})": tried.identity,
+            "version of jaxmc": VERSION,
+        }
 
 
 class Resources(NamedTuple):
     """The means of a run.
 
     Attributes:
+        checkpoint: The file to record it in, if any.
         spill: A folder for draws, or None to keep them in memory.
         began, max_seconds: The time budget.
     """
 
     progress: Progress
-    runner: Runner
-    journal: Journal
-    spill: Path | None
-    began: float
-    max_seconds: float | None
+    backend: Backend
+    checkpoint: Path | None = None
+    spill: Path | None = None
+    began: float = 0.0
+    max_seconds: float | None = None
 
     def has_spent(self, share: float) -> bool:
         """Whether this share of the time budget is gone."""
         return (
             self.max_seconds is not None
-            and self.runner.agree(time.monotonic() - self.began) > share * self.max_seconds
+            and self.backend.agree(time.monotonic() - self.began) > share * self.max_seconds
         )
+
+    def warmup_is_late(self) -> bool:
+        """It gets half of a time budget. With a checkpoint it is never cut, since that would change the draws."""
+        if self.checkpoint is None:
+            return self.has_spent(0.5)
+        if self.has_spent(1):
+            raise TimeoutError(
+                "max_seconds ran out in warm-up. The checkpoint has it: call sample again to go on."
+            )
+        return False
 
 
 def length(target_ess: Any, num_draws: Any) -> tuple[float | None, int | None]:

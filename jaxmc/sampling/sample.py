@@ -21,12 +21,11 @@ from jaxmc.kernels.categorical import Categorical
 from jaxmc.kernels.gibbs import Gibbs
 from jaxmc.kernels.hmc import HMC
 from jaxmc.kernels.random_walk import RandomWalk
-from jaxmc.sampling.devices import runner_for
+from jaxmc.sampling.devices import backend_for
 from jaxmc.sampling.fit import fit
 from jaxmc.sampling.progress import Progress
 from jaxmc.sampling.request import Request, Resources, folder, length, positive
 from jaxmc.sampling.result import Result
-from jaxmc.storage.journal import Checkpoint, Journal
 
 
 def sample(
@@ -74,7 +73,7 @@ def sample(
         checkpoint: A file to record the run in. The same call resumes from it, to the same draws.
         max_seconds: Stop after about this long, with the draws so far.
         spill: A folder on whose disk to keep the draws, if memory cannot hold them.
-        devices: Spread the chains over these, such as `jax.devices()`. They may be on several hosts.
+        devices: Spread the chains over these: `jax.devices()` or a mesh. They may be on several hosts.
         dtype: The precision of the data, the arithmetic and the draws. `numpy.float32` can be faster, and can
             bias the posterior.
 
@@ -84,12 +83,13 @@ def sample(
     counts = target_ess, num_chains, num_draws, num_warmup, thin
     with working_in(dtype):
         request = make_request(log_density, init, key, args, constraints, discrete, kernel, *counts, record)
-        runner, spill = runner_for(devices, request.kernel.args), folder(spill)
-        journal = Journal() if checkpoint is None else Checkpoint(Path(checkpoint))
-        with closing(journal), closing(Progress(progress)) as bar, serial_blas():
-            for name, value in request.identity().items() if checkpoint is not None else ():
-                journal.confirm(name, value)
-            result = carry_out(request, discrete, Resources(bar, runner, journal, spill, *budget))
+        path, spill = None if checkpoint is None else Path(checkpoint), folder(spill)
+        with (
+            closing(backend_for(devices, request.kernel.args)) as backend,
+            closing(Progress(progress)) as bar,
+            serial_blas(),
+        ):
+            result = carry_out(request, discrete, Resources(bar, backend, path, spill, *budget))
     return result._announced()
 
 
@@ -113,6 +113,11 @@ def make_request(
         raise TypeError(
             "sample steers its chains from Python, so it cannot be traced. Use run under jit and vmap, "
             "sample_each for many data sets, and expectation for derivatives."
+        )
+    if any(map(arguments.is_key, jax.tree.leaves(init))):
+        raise TypeError(
+            "init holds a random key, which sample cannot check or store. Write log_density(position, key, "
+            "*args), and pass kernel=jaxmc.Noisy(log_density). run accepts keys in a position."
         )
     if record is not None:
         arguments.function("record", record)

@@ -9,12 +9,13 @@ import numpy as np
 from jax.flatten_util import ravel_pytree
 from jax.tree_util import keystr
 
+from jaxmc.base.arguments import namespace
+from jaxmc.base.arrays import flatten_chains
 from jaxmc.base.module import PyTree
 from jaxmc.core.kernel import Kernel
 from jaxmc.core.state import State
 from jaxmc.core.target import Target
 from jaxmc.core.tracing import Trial
-from jaxmc.old.window import flatten_chains
 from jaxmc.sampling.layout import Layout
 
 RADIUS = 2.0
@@ -36,38 +37,49 @@ def free_shapes(kernel: Kernel, init: PyTree) -> PyTree:
     return init if kernel.constraints is None else _unconstrain.eval_shape(kernel, init)
 
 
-def start_shapes(kernel: Kernel, init: PyTree, layout: Layout, version: bytes) -> State:
-    """The shapes of the states that `disperse` returns."""
-    return _evaluate.eval_shape(kernel, init, _no_offsets(layout), version)[0]
+def blank_states(kernel: Kernel, init: PyTree, layout: Layout, version: bytes) -> State:
+    """Zeros, in the shapes of the states that `disperse` returns."""
+    shapes, _ = evaluate.eval_shape(kernel, init, np.zeros((layout.num_chains, layout.size)), version)
+    return jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), shapes)
+
+
+def first_offsets(layout: Layout, rng: np.random.Generator) -> np.ndarray:
+    """Those from `init` to try first, in a row for each start."""
+    offsets = rng.uniform(-RADIUS, RADIUS, (layout.superchains.max() + 1, layout.size))
+    offsets[0] = 0
+    return offsets
 
 
 def disperse(
     kernel: Kernel, init: PyTree, layout: Layout, tried: Trial, record: Any, rng: np.random.Generator
-) -> State:
-    """A valid state for each chain. Those of a superchain share one, and the first is `init` if it can be."""
-    offsets, superchains = _no_offsets(layout), layout.superchains
+) -> tuple[State, np.ndarray]:
+    """A valid state for each chain, and `init` as a flat, unconstrained point.
+
+    The chains of a superchain share a start, and the first is `init` if it can be.
+    """
+    offsets, superchains = first_offsets(layout, rng), layout.superchains
     num_starts = superchains.max() + 1
 
-    def evaluate() -> tuple[State, np.ndarray]:
-        states, round_trip = jax.device_get(_evaluate(kernel, init, offsets[superchains], tried.version))
+    origin = None
+
+    def attempt() -> tuple[State, np.ndarray]:
+        nonlocal origin
+        states, round_trip = jax.device_get(evaluate(kernel, init, offsets[superchains], tried.version))
         check_inside(kernel, init, round_trip, "init")
         tried.check_indices(kernel, states.free, record)
-        valid = np.isfinite(states.log_density)
-        if states.gradient is not None:
-            valid &= np.isfinite(flatten_chains(states.gradient)).all(1)
-        return states, valid.reshape(num_starts, -1)[:, 0]
+        origin = flatten_chains(round_trip[0], 0)
+        return states, is_valid(states).reshape(num_starts, -1)[:, 0]
 
     def scatter(starts: np.ndarray, centres: Any, radius: float) -> None:
         offsets[starts] = centres + rng.uniform(-radius, radius, (len(starts), offsets.shape[1]))
 
-    scatter(np.arange(1, num_starts), 0, RADIUS)
-    states, valid = evaluate()
+    states, valid = attempt()
     at_init = float(states.log_density[0])
     for radius in SEARCH_RADII:
         if valid.any():
             break
         scatter(np.arange(num_starts), 0, radius)
-        states, valid = evaluate()
+        states, valid = attempt()
     if not valid.any():
         raise NoStartError(_no_start(kernel, at_init))
     for radius in [*(RADIUS / 2 ** np.arange(ATTEMPTS)), 0]:
@@ -75,28 +87,27 @@ def disperse(
             break
         invalid = np.flatnonzero(~valid)
         scatter(invalid, offsets[rng.choice(np.flatnonzero(valid), len(invalid))], radius)
-        states, valid = evaluate()
-    return states
+        states, valid = attempt()
+    return states, np.asarray(origin, float)
 
 
-def states_at(kernel: Kernel, init: PyTree, layout: Layout, version: bytes, points: np.ndarray) -> State:
-    """The states of a continuous kernel at flat free points, by the program that `disperse` compiled."""
-
-    def evaluate(offsets: np.ndarray) -> Any:
-        return jax.device_get(_evaluate(kernel, init, offsets, version))
-
-    return evaluate(points - flatten_chains(evaluate(_no_offsets(layout))[1][0], 0))[0]
-
-
-def _no_offsets(layout: Layout) -> np.ndarray:
-    return np.zeros((layout.num_chains, layout.size))
+def is_valid(states: State) -> Any:
+    """Which chains can move from where they are."""
+    xp, axes = namespace(states), states.log_density.ndim
+    finite = xp.isfinite(states.log_density)
+    return (
+        finite
+        if states.gradient is None
+        else finite & xp.isfinite(flatten_chains(states.gradient, axes)).all(-1)
+    )
 
 
 _unconstrain = jax.jit(lambda kernel, position: kernel.unconstrain(position))
 
 
 @partial(jax.jit, static_argnums=3)
-def _evaluate(kernel: Kernel, init: PyTree, offsets: jax.Array, version: bytes) -> tuple[State, PyTree]:
+def evaluate(kernel: Kernel, init: PyTree, offsets: jax.Array, version: bytes) -> tuple[State, PyTree]:
+    """The states at flat offsets from `init`, and `init` in unconstrained coordinates and back."""
     free = kernel.unconstrain(init)
     _, unravel = ravel_pytree(jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, offsets.dtype), free))
 

@@ -12,13 +12,15 @@ import scipy
 from jax.tree_util import Partial
 from jax.typing import DTypeLike
 
+from jaxmc.adapt import controller
+from jaxmc.adapt.parts import adapter_of
 from jaxmc.base import arguments
 from jaxmc.base.estimate import Estimate
 from jaxmc.base.host import serial_blas
 from jaxmc.base.memory import check_fits
 from jaxmc.base.module import PyTree
 from jaxmc.core.bridge import at_temperature, between, bridge
-from jaxmc.core.composite import unaimed
+from jaxmc.core.composite import Composite, unaimed
 from jaxmc.core.kernel import Kernel
 from jaxmc.core.noise import chain_keys
 from jaxmc.core.posterior import Posterior
@@ -31,8 +33,9 @@ from jaxmc.functions.user_code import call
 from jaxmc.kernels.compositions import Cycle
 from jaxmc.kernels.hmc import HMC
 from jaxmc.kernels.random_walk import RandomWalk
-from jaxmc.old.tuner import Tuner, with_tunable_metric
-from jaxmc.sampling.ensemble import Ensemble
+from jaxmc.sampling.backend import Backend
+from jaxmc.sampling.devices import backend_for
+from jaxmc.sampling.engine import Engine
 from jaxmc.sampling.layout import COPIES, choose_layout
 from jaxmc.sampling.starts import check_inside
 
@@ -170,8 +173,8 @@ def temper(path: Posterior, free: PyTree, kernel: Kernel | None, rng: np.random.
             f"but is {kernel!r}."
         )
     free = kernel.as_arrays("The particles", free)
-    with serial_blas(), np.errstate(all="ignore"):
-        return _temper(path, free, snapshot(kernel), rng)
+    with serial_blas(), np.errstate(all="ignore"), closing(backend_for(None, ())) as backend:
+        return _temper(path, free, snapshot(kernel), rng, backend)
 
 
 def _on_users_scale(path: Posterior, target: Target, starts: PyTree, kernel: Any, rng: Any) -> Outcome:
@@ -185,34 +188,44 @@ def _on_users_scale(path: Posterior, target: Target, starts: PyTree, kernel: Any
     return outcome._replace(particles=outcome.particles._replace(draws=jax.device_get(draws)))
 
 
-def _temper(path: Posterior, free: PyTree, kernel: Kernel, rng: np.random.Generator) -> Outcome:
+def _temper(
+    path: Posterior, free: PyTree, kernel: Kernel, rng: np.random.Generator, backend: Backend
+) -> Outcome:
     one, count = jax.tree.map(lambda leaf: leaf[0], free), len(jax.tree.leaves(free)[0])
-    tuner = Tuner(with_tunable_metric(kernel.aimed(Target(unaimed)), one))
-    work = trial(at_temperature(tuner.kernel, path, 0.5), one, None)
-    work.check_indices(at_temperature(tuner.kernel, path, 0.5), free, None)
-    version = work.version
-    layout = choose_layout(arguments.tree_size(one), work, count, None)
-    powers, log_weights, unmixed = [0.0], np.zeros(ISLANDS), 0
-    everyone, still = np.ones(count, bool), np.zeros(count)
-
-    def tempered() -> Kernel:
-        return at_temperature(tuner.kernel, path, powers[-1])
+    moves = kernel.aimed(Target(unaimed))
+    moves = moves.sized(one) if isinstance(moves, Composite) else moves
+    work = trial(first := at_temperature(moves, path, 0.5), one, None)
+    work.check_indices(first, free, None)
+    version, layout = work.version, choose_layout(arguments.tree_size(one), work, count, None)
+    words = rng.integers(2**32, size=(layout.num_groups, 2), dtype=np.uint32)
+    engine = Engine(backend, first, layout, work._replace(draw=None), _nothing, words, MOVES)
+    states = jax.device_get(_states(at_temperature(moves, path, 0.0), free, version))
+    schedule = controller.Schedule(adapter_of(first, states), MOVES, 3 * MOVES)
+    warmup = backend.call(controller.begin, schedule, moves, states)
+    powers, log_weights, unmixed, steps = [0.0], np.zeros(ISLANDS), 0, 0
 
     def fits_at(free: PyTree) -> np.ndarray:
         return np.asarray(_fits(path, free, version), float).reshape(ISLANDS, -1)
 
     def move(rows: np.ndarray, before: np.ndarray) -> tuple[PyTree, np.ndarray, bool]:
         """Particles copied from `rows`, moved until they have forgotten the likelihoods `before`."""
-        chosen = jax.tree.map(lambda leaf: leaf[rows], free)
-        ensemble.states = jax.device_get(_states(tempered(), chosen, version))
-        if not ensemble.num_steps:
-            tuner.begin(ensemble.states)
-            tuner.arrive()
+        nonlocal warmup, steps
+        engine.target = at_temperature(moves, path, powers[-1])
+        states = jax.device_get(_states(engine.target, jax.tree.map(lambda leaf: leaf[rows], free), version))
         distances, before = [], before.ravel()[rows]
         for _ in range(MOST_ROUNDS):
-            window = ensemble.explore(tempered(), MOVES, tuner.thin, still, 0.0)
-            tuner.refine([window], everyone)
-            moved = ensemble.states.free
+            tuned, thin = (
+                backend.call(controller.applied, schedule, warmup.tuning, moves),
+                int(warmup.course.thin),
+            )
+            states, window, _, _ = engine.explore(
+                at_temperature(tuned, path, powers[-1]), states, (steps, MOVES, thin)
+            )
+            warmup, steps = (
+                backend.call(controller.follow, schedule, warmup, tuned, window),
+                steps + MOVES * thin,
+            )
+            moved = backend.fetch(states.free)
             after = fits_at(moved)
             distances.append(np.median(abs(after.ravel() - before)))
             levelled = len(distances) > 1 and 0 < distances[-1] < LEVEL * distances[len(distances) // 2 - 1]
@@ -226,16 +239,15 @@ def _temper(path: Posterior, free: PyTree, kernel: Kernel, rng: np.random.Genera
             f"The likelihood is zero or NaN at {np.isinf(fits).sum():,} of {count:,} starting draws, which "
             "is too many. Check the data for NaN, or raise num_particles."
         )
-    with closing(Ensemble(layout, _nothing, version, rng)) as ensemble:
-        while powers[-1] < 1:
-            rise = _next_rise(fits.ravel(), 1 - powers[-1]) if len(powers) < MOST_STAGES else 1 - powers[-1]
-            powers.append(1.0 if rise == 1 - powers[-1] else powers[-1] + rise)
-            log_weights += scipy.special.logsumexp(rise * fits, axis=1) - np.log(fits.shape[1])
-            rows = [k * len(own) + systematic(rise * own, len(own), rng) for k, own in enumerate(fits)]
-            free, fits, mixed = move(np.concatenate(rows), fits)
-            unmixed += not mixed
-        # Islands count in proportion to their evidence.
-        free, *_ = move(systematic(np.repeat(log_weights, fits.shape[1]), count, rng), fits)
+    while powers[-1] < 1:
+        rise = _next_rise(fits.ravel(), 1 - powers[-1]) if len(powers) < MOST_STAGES else 1 - powers[-1]
+        powers.append(1.0 if rise == 1 - powers[-1] else powers[-1] + rise)
+        log_weights += scipy.special.logsumexp(rise * fits, axis=1) - np.log(fits.shape[1])
+        rows = [k * len(own) + systematic(rise * own, len(own), rng) for k, own in enumerate(fits)]
+        free, fits, mixed = move(np.concatenate(rows), fits)
+        unmixed += not mixed
+    # Islands count in proportion to their evidence.
+    free, *_ = move(systematic(np.repeat(log_weights, fits.shape[1]), count, rng), fits)
 
     shares = np.exp(log_weights - scipy.special.logsumexp(log_weights)) * ISLANDS
     log_evidence = scipy.special.logsumexp(log_weights) - np.log(ISLANDS)

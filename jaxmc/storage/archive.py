@@ -19,7 +19,7 @@ def save(path: Path, tree: PyTree) -> None:
             raise
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
     try:
-        with partial.open("xb") as file:
+        with codec.disk_errors(path), partial.open("xb") as file:
             codec.write(file, tree)
             file.flush()
             os.fsync(file.fileno())

@@ -15,14 +15,14 @@ import numpy as np
 from jaxmc.base.module import Module, PyTree
 from jaxmc.core.constraints import Constraint
 from jaxmc.core.kernel import Kernel
-from jaxmc.core.state import Info, State
+from jaxmc.core.state import Info, State, info_from
 
-VERSION = 1
+VERSION = 2
 """Of every stored format. docs/long-runs.md describes them."""
 
 
 class StorageError(ValueError):
-    """A file is damaged, too new, or of another run. It is left as it is."""
+    """A file is damaged, too new, of another run, or cannot be written. What it held is left as it is."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,10 +59,24 @@ def opened(file: IO[bytes], name: Any) -> Iterator[tuple[Any, Any]]:
         raise StorageError(f"{name} is truncated or damaged, or was not written by jaxmc: {error}") from error
 
 
-def read(file: IO[bytes], name: Any, first: Sequence[np.ndarray] = ()) -> PyTree:
-    """What `write` wrote, with `first` in place of its first arrays."""
+def read(file: IO[bytes], name: Any) -> PyTree:
+    """What `write` wrote."""
     with opened(file, name) as (tree, archive):
-        return _decode(tree, [*first, *(archive[f"arr_{k}"] for k in range(len(first), len(archive) - 1))])
+        return _decode(tree, [archive[f"arr_{k}"] for k in range(len(archive) - 1)])
+
+
+@contextmanager
+def disk_errors(path: Any) -> Iterator[None]:
+    """Raise a failure of the disk as a `StorageError`. A wrong path stays the usual error."""
+    try:
+        yield
+    except (FileNotFoundError, IsADirectoryError, NotADirectoryError):
+        raise
+    except OSError as error:
+        raise StorageError(
+            f"{path} cannot be written: {error.strerror or error}. What was stored before is whole. Free some "
+            "room, or use another path."
+        ) from error
 
 
 def check_version(name: Any, version: int) -> None:
@@ -127,8 +141,13 @@ def _decode(node: Any, arrays: Sequence[np.ndarray]) -> Any:
 
 @functools.cache
 def _record(name: str, fields: tuple[str, ...]) -> Any:
-    own: dict[Any, Any] = {(kind.__name__, kind._fields): kind for kind in (State, Info)}
-    return own.get((name, fields)) or collections.namedtuple(name, fields, rename=True)
+    if name == "Info" and fields[: len(Info._fields)] == Info._fields:
+        return functools.partial(info_from, fields)
+    return (
+        State
+        if (name, fields) == ("State", State._fields)
+        else collections.namedtuple(name, fields, rename=True)
+    )
 
 
 def _modules(base: Any = Module) -> dict[str, type]:

@@ -63,7 +63,7 @@ def test_any_number_of_chains_and_coordinates(shape):
         trace.draws[..., :: max(shape[1] // 5, 1)] / scales[:: max(shape[1] // 5, 1)], stats.norm()
     )
     assert trace.info.num_evaluations.mean() < 2.5
-    assert isinstance(kernel.metric, jaxmc.DenseMetric) == (1 < shape[1] <= 256)
+    assert isinstance(kernel.metric, jaxmc.DenseMetric) == (shape[1] <= 256)
 
 
 def test_a_mode_so_far_away_that_float32_rounds_the_log_density():
@@ -136,11 +136,11 @@ class Walk(jaxmc.Kernel):
 
 
 class Spread(jaxmc.Adapter):
-    def init(self, kernel, states, phase):
-        return jnp.ones(())
+    def init(self, kernel, states):
+        return np.float64(1)
 
-    def update(self, tuning, kernel, states, info, phase):
-        return 0.9 * tuning + 0.1 * phase.mean(states.free**2)
+    def update(self, tuning, kernel, window, phase):
+        return (phase.pool(window.points, 1000) ** 2).mean()
 
     def apply(self, tuning, kernel):
         return kernel.replace(step_size=2.4 * tuning**0.5)

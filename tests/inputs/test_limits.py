@@ -43,7 +43,9 @@ def control_group(request, tmp_path, monkeypatch):
 def test_a_control_group_limits_memory_and_threads(control_group):
     with pytest.raises(MemoryError, match="room for 3,750 draws"):
         sample(normal, 0.0, num_chains=16, num_draws=10_000)
-    assert len(sample(normal, 0.0).words) == 1
+    from jaxmc.base.limits import num_cores
+
+    assert num_cores() == 1
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="Only Linux enforces this limit.")
@@ -60,7 +62,7 @@ jaxmc.run(kernel, numpy.zeros((1, 1000)), key=key, num_steps=600_000)
 
 def test_hosts_agree_on_the_room_for_draws(monkeypatch):
     """Another host's room is 40 draws. Clocks go through the same call, and are far below that."""
-    monkeypatch.setattr("jaxmc.sampling.runner.Runner.agree", lambda self, value: min(value, 40))
+    monkeypatch.setattr("jaxmc.sampling.backend.Backend.agree", lambda self, value: min(value, 40))
     with pytest.warns(jaxmc.SamplingWarning):
         assert sample(normal, 0.0, num_chains=4, num_warmup=50).draws.shape == (4, 40)
 

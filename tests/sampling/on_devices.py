@@ -2,8 +2,9 @@
 
 import re
 import sys
-from contextlib import closing
+import warnings
 from pathlib import Path
+from unittest.mock import patch
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +12,7 @@ import numpy as np
 
 import jaxmc
 from jaxmc.sampling import devices
-from jaxmc.storage.journal import Checkpoint
+from jaxmc.sampling.stopping import Sampling
 
 DATA = np.random.default_rng(0).poisson(0.05, size=(64, 3)).astype(np.float32)
 
@@ -42,17 +43,26 @@ if __name__ == "__main__":
             cluster_detection_method="deactivate",
         )
     options = {"key": jax.random.key(0), "constraints": jaxmc.positive, "target_ess": 4000, "progress": False}
-    devices.spread_chunk = spy(devices.spread_chunk, spread := [])
+    devices.spread_chunk = spy(plain := devices.spread_chunk, spread := [])
     chains = jaxmc.sample(log_density, np.ones(3), args=(DATA,), devices=jax.devices(), **options)
-    # A kill may leave one process's checkpoint shorter than another's.
+    # All processes resume from the first one's checkpoint, so the others may be behind or missing.
     saved = {"args": (DATA,), "devices": jax.devices(), "checkpoint": out + ".checkpoint"} | options
-    jaxmc.sample(log_density, np.ones(3), **saved)
-    with closing(Checkpoint(Path(saved["checkpoint"]))) as checkpoint:
-        checkpoint.align(lambda _: 3 + 2 * jax.process_index())
+    with (
+        patch.object(Sampling, "_check", side_effect=KeyboardInterrupt),
+        warnings.catch_warnings(action="ignore"),
+    ):
+        assert not jaxmc.sample(log_density, np.ones(3), **saved).converged
+    if jax.process_index():
+        Path(saved["checkpoint"]).unlink()
     np.testing.assert_array_equal(jaxmc.sample(log_density, np.ones(3), **saved).draws, chains.draws)
-    devices.chunk = spy(devices.chunk, shared := [])
-    rows = jax.sharding.NamedSharding(jax.make_mesh((4,), ("rows",)), jax.sharding.PartitionSpec("rows"))
+    devices.spread_chunk = spy(plain, shared := [])
+    rows = jax.sharding.NamedSharding(jax.make_mesh((4,), ("rows",)), jax.P("rows"))
     data = jaxmc.sample(log_density, np.ones(3), args=(jax.device_put(DATA, rows),), **options)
+    # The axis of the user's mesh that does not split the data splits the chains.
+    devices.spread_chunk = spy(plain, shared_too := [])
+    with jax.set_mesh(jax.make_mesh((2, 2), ("rows", "others"))):
+        both = jaxmc.sample(log_density, np.ones(3), args=(jax.device_put(DATA, jax.P("rows")),), **options)
+    assert len(both.words) == 2 and both.converged and "all-reduce" in shared_too[0]
     assert chains.converged and data.converged
     kinds = r" (all-reduce|all-gather|all-to-all|collective-permute|collective-broadcast)[(-]"
     assert [set(re.findall(kinds, text)) for text in (*spread, *shared)] == [set(), {"all-reduce"}]
@@ -66,4 +76,4 @@ if __name__ == "__main__":
     )
     ends = jax.jit(local)(np.zeros(8), jax.random.split(jax.random.key(0), mesh.size))[:, -1]
     assert len(np.unique(ends)) == 8
-    np.savez(out, chains=chains.draws, data=data.draws)
+    np.savez(out, chains=chains.draws, data=data.draws, both=both.draws)

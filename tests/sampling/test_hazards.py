@@ -12,7 +12,7 @@ from scipy import stats
 
 import jaxmc
 from jaxmc.kernels.standardised import Expanded, Regressed
-from jaxmc.sampling.ensemble import Ensemble
+from jaxmc.sampling.engine import Engine
 from tests.support import assert_follows, assert_mean, normal, sample
 
 EFFECTS, ERRORS = np.array([28, 8, -3, 7, -1, 1, 18, 12.0]), np.array([15, 10, 16, 11, 9, 11, 10, 18.0])
@@ -117,16 +117,14 @@ def test_a_runaway_is_named():
 
 
 def test_a_chain_that_goes_nan_in_warm_up_is_restarted(monkeypatch):
-    explore = Ensemble.explore
+    explore = Engine.explore
 
-    def spoil(self, *orders):
-        if self.num_steps in (4, 20):
-            self.states = jax.tree.map(
-                lambda leaf: np.concatenate([leaf[:1] * np.nan, leaf[1:]]), self.states
-            )
-        return explore(self, *orders)
+    def spoil(self, moves, states, counts, *rest):
+        if counts[0] in (4, 20):
+            states = jax.tree.map(lambda leaf: np.concatenate([leaf[:1] * np.nan, leaf[1:]]), states)
+        return explore(self, moves, states, counts, *rest)
 
-    monkeypatch.setattr(Ensemble, "explore", spoil)
+    monkeypatch.setattr(Engine, "explore", spoil)
     result = sample(normal, np.zeros(3), num_chains=64)
     assert_follows(result.draws, stats.norm())
     np.testing.assert_allclose(result.kernel.metric.factor, np.eye(3), atol=0.1)
@@ -161,14 +159,14 @@ def test_many_data_sets_share_one_compilation_and_the_errors_cover(compilations)
         np.random.default_rng(0),
         {"constraints": jaxmc.positive, "progress": False, "batch_size": 8},
     )
-    truths = rng.gamma(3, size=(64, 8))
+    truths = rng.gamma(3, size=(96, 8))
     data = rng.poisson(truths)
     results = jaxmc.sample_each(
-        log_density, np.ones(8), key=jax.random.key(0), args=[(y,) for y in data[:8]], **options
+        log_density, np.ones(8), key=jax.random.key(0), args=[(y,) for y in data[:32]], **options
     )
     compilations.clear()
     results += jaxmc.sample_each(
-        log_density, np.ones(8), key=jax.random.key(1), args=[(y,) for y in data[8:]], **options
+        log_density, np.ones(8), key=jax.random.key(1), args=[(y,) for y in data[32:]], **options
     )
     assert not compilations
     ranks = [np.mean(result.draws < truth, (0, 1)) for result, truth in zip(results, truths, strict=True)]

@@ -12,7 +12,7 @@ from scipy import stats
 
 import jaxmc
 from jaxmc.core.tracing import trial
-from jaxmc.sampling import ensemble
+from jaxmc.sampling import engine
 from jaxmc.sampling.layout import choose_layout
 from tests.support import assert_follows, normal, sample
 
@@ -53,7 +53,7 @@ def test_without_warm_up_the_kernel_is_used_as_given():
 
 def test_draws_depend_on_the_key_and_not_on_timing(monkeypatch):
     first = sample(logistic, INIT).draws
-    monkeypatch.setattr(ensemble, "CHUNK_SECONDS", 1e-9)
+    monkeypatch.setattr(engine, "CHUNK_SECONDS", 1e-9)
     np.testing.assert_array_equal(sample(logistic, INIT).draws, first)
     assert not np.isin(sample(logistic, INIT, seed=1).draws[:, 0], first).all()
     assert len(np.unique(first[:, -1], axis=0)) == len(first)
@@ -165,7 +165,7 @@ def branching(x):
     ],
 )
 def test_bad_input_is_named_before_any_sampling(changes, error, message, monkeypatch):
-    monkeypatch.delattr(ensemble.Ensemble, "explore")
+    monkeypatch.delattr(engine.Engine, "explore")
     with pytest.raises(error, match=message):
         jaxmc.sample(
             **{"log_density": normal, "init": INIT, "key": jax.random.key(0), "progress": False} | changes

@@ -104,7 +104,7 @@ def test_a_quantity_cleared_without_ranking_would_pass_with_it(seed, weight, odd
     draws = signal.lfilter([1], [1, -weight], np.random.default_rng(seed).normal(size=(8, 3000, 4)), axis=1)
     draws[0] *= odd_scale
     screened = mixing.screen(draws)
-    measured = mixing.measure(draws, screened, np.arange(8), least_ess=screened.tail.min())
+    measured = mixing.measure(draws, screened, 8, least_ess=screened.tail.min())
     cleared = measured.rhat == 1
     assert np.all(jaxmc.ess(draws)[cleared] >= screened.tail.min())
     assert np.all(jaxmc.rhat(draws)[cleared] <= 1.01)

@@ -18,9 +18,10 @@ from hypothesis import strategies as st
 from scipy import stats
 
 import jaxmc
-from jaxmc.sampling import ensemble
+from jaxmc.sampling import engine, recorder
 from jaxmc.sampling.progress import Progress
-from jaxmc.storage import codec, journal
+from jaxmc.storage import codec
+from jaxmc.storage.checkpoint import Checkpoint
 from tests.support import assert_follows, normal, sample
 
 FILES = Path(__file__).parent / "files"
@@ -44,8 +45,9 @@ def assert_same(first, second):
 
 @pytest.fixture
 def short_chunks(monkeypatch):
-    monkeypatch.setattr(ensemble, "CHUNK_SECONDS", 1e-9)
-    monkeypatch.setattr(journal, "PIECE", 1000)
+    monkeypatch.setattr(engine, "CHUNK_SECONDS", 1e-9)
+    monkeypatch.setattr(recorder, "SAVE_SECONDS", 0)
+    monkeypatch.setattr(recorder, "SAVING_SHARE", np.inf)
 
 
 def interrupt_at(monkeypatch, call):
@@ -172,7 +174,8 @@ def test_an_interrupted_run_keeps_its_draws_and_resumes_to_the_same_ones(
             assert_same(part.extend(120 - done, progress=False), whole)
     assert set(threading.enumerate()) <= threads
     assert_same(fitted(num_draws=120, checkpoint=path), whole)
-    monkeypatch.delattr(ensemble.Ensemble, "_each_lane")  # Nothing is left to compute.
+    for name in ("explore", "draw"):
+        monkeypatch.delattr(engine.Engine, name)  # Nothing is left to compute.
     assert_same(fitted(num_draws=120, checkpoint=path), whole)
     assert_same(jaxmc.load(path), whole)
 
@@ -235,11 +238,11 @@ def test_a_checkpoint_of_another_run_is_named_and_left_alone(tmp_path):
         ({"seed": 1}, "different key"),
         ({"num_chains": 8}, "num_chains"),
         ({"constraints": None}, "log_density or record"),
-        ({"kernel": jaxmc.MALA(log_density)}, "another model or kernel|log_density or record"),
+        ({"kernel": jaxmc.MALA(log_density)}, "different kernel"),
     ]:
         with pytest.raises(jaxmc.StorageError, match=message):
             fitted(checkpoint=path, **change)
-    held = journal.Checkpoint(path)
+    held = Checkpoint(path, create=True)
     with pytest.raises(jaxmc.StorageError, match="another run is using it"):
         fitted(checkpoint=path)
     held.close()

@@ -6,21 +6,37 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxmc.base.module import PyTree
-from jaxmc.core.state import Info, State
+from jaxmc.adapt.base import Window
+from jaxmc.base.arguments import namespace
+from jaxmc.base.arrays import share
+from jaxmc.base.module import Array, PyTree
+from jaxmc.core.composite import with_target
+from jaxmc.core.kernel import Kernel
+from jaxmc.core.state import State
 from jaxmc.core.target import Target
 from jaxmc.diagnostics.names import Names
-from jaxmc.geometry import hierarchy, peaks
+from jaxmc.geometry import hierarchy, modes
 from jaxmc.kernels.gibbs import ExactDraw
 from jaxmc.kernels.hmc import HMC
 from jaxmc.kernels.random_walk import RandomWalk
-from jaxmc.kernels.standardised import StandardisedHMC
+from jaxmc.kernels.standardised import MAPPED_STEPS, StandardisedHMC
 from jaxmc.kernels.tempering import ParallelTempering
 from jaxmc.mixing.coupling import elementary
-from jaxmc.old.tuner import MAPPED_STEPS
-from jaxmc.old.window import Window
-from jaxmc.results.verdict import EBFMI_LIMIT, FUNNEL_EBFMI, RUNAWAY, broken_gradients, pooled_ebfmi
+from jaxmc.results.verdict import EBFMI_LIMIT, FUNNEL_EBFMI, RUNAWAY, broken_gradients
+from jaxmc.sampling.engine import Engine
 from jaxmc.sampling.request import Request
+
+type Remedy = dict[str, Any]
+"""A change to a request, as plain data that a checkpoint can hold."""
+
+AS_ASKED: Remedy = {"kernel": None, "patient": False}
+PERSEVERE: Remedy = {"kernel": None, "patient": True}
+
+CURABLE = {"divergences", "ebfmi", "stuck", "rhat"}
+"""The problems that another kernel may mend. Too small an ESS alone only shows a short run."""
+
+EXAMINED = 64
+"""The draws from which a failed run is diagnosed."""
 
 LONG = 64
 """Trajectories of more steps than this show a shape that no linear metric can mend."""
@@ -35,50 +51,63 @@ MOST_TEMPERED = 2000
 """The most coordinates for which a ladder of replicas is tried unasked."""
 
 
-def symptoms(kernel: Any, info: Info) -> set[str]:
-    """What some draws show at almost no cost. HMC may yet succeed if it is only "long" or "strained"."""
+def changed(request: Request, remedy: Remedy) -> Request:
+    """The request that a remedy stands for."""
+    if remedy["kernel"] is None:
+        return request._replace(patient=request.patient or remedy["patient"])
+    kinds: Any = {kind.__name__: kind for kind in (ParallelTempering, RandomWalk, StandardisedHMC)}
+    given, kind = request.kernel, kinds[remedy["kernel"]]
+    options = remedy["options"] | ({"kernel": given} if kind is ParallelTempering else {})
+    kernel = kind(given.log_density, args=given.args, constraints=given.constraints, **options)
+    return request.noting(remedy["note"], kernel=kernel, automatic=False)
+
+
+def strain(window: Window, length: Array) -> tuple[Array, Array]:
+    """The E-BFMI of the last `length` draws, and their mean number of evaluations."""
+    xp, (energy, evaluations) = namespace(window.points), (window.info.energy, window.info.num_evaluations)
+    recent = (xp.arange(len(energy)) >= len(energy) - length)[:, None]
+    variance = share((energy - share(energy, recent)) ** 2, recent)
+    return share((energy[1:] - energy[:-1]) ** 2, recent[:-1]) / variance, share(evaluations, recent)
+
+
+def signs(kernel: Any, ebfmi: float, evaluations: float) -> set[str]:
+    """What `strain` shows at almost no cost. HMC may yet succeed if it is only "long" or "strained"."""
     if not isinstance(kernel, HMC):
         return set()
-    ebfmi = pooled_ebfmi(info.energy.T)
     most = 0.75 * MAPPED_STEPS if isinstance(kernel, StandardisedHMC) else LONG
-    signs = {
+    found = {
         "ebfmi": ebfmi < EBFMI_LIMIT,
         "strained": ebfmi < FUNNEL_EBFMI,
-        "long": info.num_evaluations.mean() > most,
+        "long": evaluations > most,
     }
-    return {name for name, shown in signs.items() if shown}
+    return {name for name, shown in found.items() if shown}
 
 
 def remedies(
-    request: Request, kernel: Any, window: Window, states: State, kinds: set[str], version: bytes
-) -> Iterator[Request]:
-    """Better requests, best first, given the tuned `kernel`'s draws and the `kinds` of its trouble."""
+    request: Request, engine: Engine, tuned: Kernel, window: Window, states: State, kinds: set[str]
+) -> list[Remedy]:
+    """Better requests, best first, given the draws of the `tuned` kernel and the `kinds` of its trouble."""
     if not np.abs(window.points).max() < RUNAWAY or window.points.dtype.kind != "f":
-        return
+        return []
+    kernel, states = with_target(tuned, engine.target), engine.backend.fetch(states)
+    return list(_remedies(request, kernel, window, states, kinds, engine.tried.version))
+
+
+def _remedies(
+    request: Request, kernel: Any, window: Window, states: State, kinds: set[str], version: bytes
+) -> Iterator[Remedy]:
     names = Names.of_chains(states.free)
 
-    def using(kind: Any, note: str, *fields: Any, **options: Any) -> Request:
-        given = {"args": request.kernel.args, "constraints": kernel.constraints}
-        return request.noting(
-            note, kernel=kind(kernel.log_density, *fields, **options, **given), automatic=False
-        )
+    def using(kind: type, note: str, **options: Any) -> Remedy:
+        return {"kernel": kind.__name__, "note": note, "options": options}
 
-    def tempered(plain: bool) -> list[Request]:
+    def tempered(plain: bool) -> list[Remedy]:
         if any(isinstance(part, ExactDraw) for part in elementary(kernel)):
             return []
-        if len(names) > MOST_TEMPERED or not (found := peaks.find_peaks(window, plain)):
+        if len(names) > MOST_TEMPERED or not (found := modes.find_peaks(window, plain)):
             return []
         note = f"Tempering weighed {found.number} peaks, which differ in {names.listed(found.apart)}."
-        return [
-            using(
-                ParallelTempering,
-                note,
-                request.kernel,
-                centre=found.centre,
-                width=found.width,
-                from_prior=False,
-            )
-        ]
+        return [using(ParallelTempering, note, centre=found.centre, width=found.width, from_prior=False)]
 
     if {"slow", "rhat", "stuck"} & kinds and (apart := tempered(plain=True)):
         yield from apart

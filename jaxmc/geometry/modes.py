@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 import scipy
 
-from jaxmc.old.window import Window
+from jaxmc.adapt.base import Window
 
 APART, NEAR = 3.0, 1.5
 """Chains are plainly, or perhaps, in different peaks if their means differ by this many joint deviations.

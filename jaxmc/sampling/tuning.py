@@ -1,0 +1,237 @@
+"""The host's part in warm-up: feed the controller, and do what needs another program."""
+
+import math
+from importlib import import_module
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxmc.adapt import controller, metric
+from jaxmc.adapt.base import Adapter
+from jaxmc.adapt.controller import UNLIMITED, Course, Schedule, Warmup, draws_in_window
+from jaxmc.adapt.parts import adapter_of
+from jaxmc.base.arguments import tree_size
+from jaxmc.base.memory import check_draws_fit
+from jaxmc.core.composite import Composite, with_target
+from jaxmc.core.kernel import Kernel
+from jaxmc.core.state import State, empty_info
+from jaxmc.core.tracing import Trial
+from jaxmc.kernels.standardised import StandardisedHMC
+from jaxmc.sampling import fallbacks, scouts
+from jaxmc.sampling.engine import ABANDONED, SAMPLING, Engine, Run
+from jaxmc.sampling.layout import choose_layout
+from jaxmc.sampling.request import Request, Resources
+from jaxmc.sampling.starts import blank_states, disperse, evaluate, free_shapes
+
+REVIEW = 96
+"""Most targets settle in fewer draws than this, so one that has not is looked at for a cause."""
+
+CAUTION = 0.7
+"""A step that proves too large is cut by this factor, which gives about eight times fewer divergences."""
+
+
+class Tuning:
+    """The warm-up of one request.
+
+    Attributes:
+        moves: The kernel that is tuned, without its target.
+        first: The run at its start.
+    """
+
+    def __init__(self, request: Request, resources: Resources, tried: Trial) -> None:
+        """Disperse the starts while the chunk compiles."""
+        self.request, self._resources, backend, kernel = request, resources, resources.backend, request.kernel
+        free, rng = free_shapes(kernel, request.init), np.random.default_rng(request.seed)
+        layout = choose_layout(
+            tree_size(free),
+            tried,
+            request.num_chains,
+            request.target_ess,
+            kernel.ensemble,
+            backend.num_groups,
+        )
+        for_ess = None if request.target_ess is None else math.ceil(request.target_ess / layout.num_chains)
+        least = min(n for n in (for_ess, request.num_draws) if n is not None)
+        check_draws_fit(tried.draw, layout.num_chains, least, resources.spill)
+
+        words = rng.integers(2**32, size=(layout.num_groups, 2), dtype=np.uint32)
+        new = draws_in_window(layout.num_chains, request.num_warmup)
+        self.engine = engine = Engine(
+            backend, sized(request, free), layout, tried, request.record, words, new
+        )
+        blank = blank_states(engine.target, request.init, layout, tried.version)
+        self.moves, self.schedule = (
+            with_target(engine.target, None),
+            schedule_for(request, engine.target, blank, new),
+        )
+        compiling = [backend.in_background(self._compile, blank)]
+        if backend.compiles:
+            compiling.append(backend.in_background(self._compile_review, blank))
+        states, self._origin = disperse(engine.target, request.init, layout, tried, request.record, rng)
+        engine.target.check(states.position)
+        self._jumps = scouts.jumps(rng, layout.num_chains, layout.size)
+        import_module("scipy.special")  # Tuning needs it, and here it loads while the chunk compiles.
+        for future in compiling:
+            future.result()
+        self.first = Run(states, backend.call(controller.begin, self.schedule, self.moves, states))
+
+    def advance(self, run: Run) -> Run:
+        """One window of draws and its review."""
+        engine, backend, warmup = self.engine, self.engine.backend, _known(run)
+        course: Course = backend.fetch(warmup.course)
+        if run.steps >= self.schedule.num_steps or self._resources.warmup_is_late():
+            return self._end(run, course)
+        if self.request.num_warmup is None and course.ended:
+            return self._scout(run, course) if self._may_scout(run) else self._end(run, course)
+        if (
+            (course.windows - run.asked) * self.schedule.new >= REVIEW
+            and course.arrived
+            and not course.rising
+            and 2 * course.age >= REVIEW
+        ):
+            run = self._examine(run._replace(asked=int(course.windows)), course, slow=True)
+            if run.stage == ABANDONED:
+                return run
+        if course.lacks_rank:
+            warmup = warmup._replace(tuning=metric.with_room(backend.fetch(warmup.tuning)))
+
+        tuned = backend.call(controller.applied, self.schedule, warmup.tuning, self.moves)
+        num_draws, thin = map(int, controller.next_counts(self.schedule, course, run.steps))
+        steps, counts = run.steps + num_draws * thin, (run.steps, num_draws, thin)
+        states, window, offsets, _ = engine.explore(
+            tuned, run.states, counts, warmup.records.offsets, course.gain
+        )
+        if num_draws >= self.schedule.new:
+            warmup, states = backend.call(
+                controller.review, self.schedule, warmup, tuned, states, window, offsets, np.int32(steps)
+            )
+        self._resources.progress.advance(num_draws * thin)
+        evaluations = run.evaluations + int(backend.fetch(warmup.course.evaluations))
+        return run._replace(states=states, warmup=warmup, steps=steps, evaluations=evaluations)
+
+    def kernel(self, run: Run) -> Kernel:
+        """For the kept draws, without its target."""
+        caution = np.float64(CAUTION**run.retries)
+        tuned = self.engine.backend.call(
+            controller.finished, self.schedule, _known(run).tuning, self.moves, caution
+        )
+        return self.engine.backend.fetch(tuned)
+
+    def _compile(self, blank: State) -> None:
+        with np.errstate(all="ignore"):
+            adapter = self.schedule.adapter
+            self.engine.compile(adapter.apply(adapter.init(self.moves, blank), self.moves), blank)
+
+    def _compile_review(self, blank: State) -> None:
+        call, schedule, count = self.engine.backend.call, self.schedule, len(blank.log_density)
+        warmup = call(controller.begin, schedule, self.moves, blank)
+        tuned = call(controller.applied, schedule, warmup.tuning, self.moves)
+        one = controller.seen(tuned, blank, empty_info(blank))
+        window = jax.tree.map(lambda leaf: np.stack([leaf] * schedule.new), one)
+        call(
+            controller.review,
+            schedule,
+            warmup,
+            tuned,
+            blank,
+            window,
+            np.zeros(count, np.float32),
+            np.int32(0),
+        )
+        call(controller.finished, schedule, warmup.tuning, self.moves, np.float64(1))
+
+    def _may_scout(self, run: Run) -> bool:
+        return not run.scouted and scouts.may_scout(self.request, self.engine.tried, self.engine.layout.size)
+
+    def _scout(self, run: Run, course: Course) -> Run:
+        """Look for other modes. If one is found, tuning must settle again."""
+        run = self._examine(run._replace(scouted=True), course, slow=False)
+        if run.stage == ABANDONED:
+            return run
+        engine, warmup = self.engine, _known(run)
+
+        def at(offsets: Any) -> State:
+            return evaluate(engine.target, self.request.init, offsets, engine.tried.version)[0]
+
+        def climb(plain: Kernel, states: State) -> Any:
+            return engine.explore(
+                plain, states, (run.steps, scouts.STEPS, 1), None, controller.CLIMBING_GAIN
+            ).states
+
+        tuned = engine.backend.call(controller.applied, self.schedule, warmup.tuning, self.moves)
+        given = run.states, warmup.moments, tuned, self._jumps, self._origin
+        states, found = scouts.scout(engine.backend, at, climb, *given)
+        evaluations = run.evaluations + scouts.STEPS * scouts.LEAPS * engine.layout.num_chains
+        run = run._replace(states=states, steps=run.steps + scouts.STEPS, evaluations=evaluations)
+        if not found:
+            return self._frozen(run, course)
+        again = course._replace(settled=np.False_, age=np.int32(0), windows=np.int32(0))
+        return run._replace(warmup=warmup._replace(course=again), asked=0)
+
+    def _end(self, run: Run, course: Course) -> Run:
+        run = self._examine(run, course, slow=False) if course.arrived and course.age else run
+        return run if run.stage == ABANDONED else self._frozen(run, course)
+
+    def _frozen(self, run: Run, course: Course) -> Run:
+        request = self.request
+        thin = request.thin or (int(course.thin) if request.num_draws is None else 1)
+        warmup = _known(run)._replace(history=None)  # type: ignore[arg-type]
+        return run._replace(stage=SAMPLING, warmup=warmup, thin=thin)
+
+    def _examine(self, run: Run, course: Course, slow: bool) -> Run:
+        """Abandon a warm-up, which may be `slow` to settle, that already shows the need for another kernel."""
+        request, backend, warmup = self.request, self.engine.backend, _known(run)
+        if request.patient or not request.is_warm:
+            return run
+        signs = fallbacks.signs(
+            self.moves, *backend.fetch(backend.call(fallbacks.strain, warmup.history, course.length))
+        )
+        if not request.automatic:  # A map that leaves trajectories long does not repay its cost.
+            return (
+                run._replace(stage=ABANDONED)
+                if "long" in signs and isinstance(self.moves, StandardisedHMC)
+                else run
+            )
+        if not slow and signs <= set(run.examined):
+            return run
+        tuned = backend.fetch(backend.call(controller.applied, self.schedule, warmup.tuning, self.moves))
+        # The end of the climb lowers E-BFMI too, so a mild sign is checked on new draws.
+        if signs - set(run.examined) == {"strained"} and request.num_warmup is None:
+            run, history = self.engine.watch(tuned, run, fallbacks.EXAMINED // 2, int(course.thin))
+            signs = fallbacks.signs(tuned, *fallbacks.strain(history, len(history.points)))
+        else:
+            history = backend.fetch(warmup.history._replace(memory=None)).last(int(course.length))
+        # Derivatives are probed once for each sign. Modes cost little to look for.
+        new = signs - set(run.examined) | ({"slow"} if slow else set())
+        found = new and fallbacks.remedies(request, self.engine, tuned, history, run.states, new)
+        run = run._replace(examined=tuple(sorted(signs.union(run.examined))))
+        if not found:
+            return run
+        # In case they fail. That is no use against modes, where it might even miss one and pass.
+        last_resort = [] if found[0]["kernel"] == "ParallelTempering" else [fallbacks.PERSEVERE]
+        return run._replace(stage=ABANDONED, remedies=(*found, *last_resort))
+
+
+def sized(request: Request, free: Any) -> Kernel:
+    """The request's kernel, with the defaults that suit its position, unless it is to be used as given."""
+    kernel = request.kernel
+    return kernel.sized(free) if isinstance(kernel, Composite) and request.num_warmup != 0 else kernel
+
+
+def schedule_for(
+    request: Request, kernel: Kernel, states: State, new: int, most: int = controller.MOST_HISTORY
+) -> Schedule:
+    """For states with these shapes."""
+    count, steps = len(states.log_density), request.num_warmup
+    adapter = Adapter() if steps is not None and steps < new else adapter_of(kernel, states)
+    like = jax.tree.map(lambda leaf: leaf[None], controller.seen(kernel, states, empty_info(states)))
+    planned, steps = (request.target_ess or 0) / count, UNLIMITED if steps is None else steps
+    return Schedule.of(
+        adapter, like, count, new, most, num_steps=np.int32(steps), planned=np.float64(planned)
+    )
+
+
+def _known(run: Run) -> Warmup:
+    assert run.warmup is not None
+    return run.warmup
