@@ -30,9 +30,6 @@ MOST_CLIMBS, MOST_WINDOWS = 60, 288
 PATIENCE = 2
 """Windows for which a chain may trail the best, without gaining on it, before it is restarted."""
 
-RESCUE = -1.2
-"""The change in log step size, for one window, that lets a stuck chain leave if there is little mass there."""
-
 STRAY = 0.01
 """Among very many chains, this share may be stuck in tails without holding up the rest."""
 
@@ -395,7 +392,7 @@ def _settling(
         )
 
     lost = when(stuck.any(), hopeless, stuck) & schedule.one_target
-    records = records._replace(offsets=RESCUE * stuck, rates=rates)
+    records = records._replace(rates=rates)
     return _Ruling(records, ~lost, lost, age, span(age), np.float64(0), rising, rare)
 
 

@@ -26,18 +26,14 @@ Chains stick in such places long before the mean acceptance rate or the divergen
 ACCURATE_RATE = 0.98
 """If three quarters of the moves beat this, failures come from jumps or necks that no shorter step mends."""
 
-ROUGH, ROUGH_STEP = 0.04, 1.3
-"""One step for a whole trajectory suits only a nearly Gaussian target: on others chains stick in the tails.
-The sign is a mean squared rejection rate above ROUGH. Steps are then cut so that trajectories take two."""
-
 WALL_SHARE = 0.5
 """The share of trajectories that may end outside the support."""
 
 FIRST_STEPS, GROWTH = 3.0, 1.3
 """Long trajectories are wasted on a poor metric, so a cap on their steps grows by this much each window."""
 
-CLIMBING_STEPS = 1000.0
-"""The most that it grows to before the chains have arrived."""
+CLIMBING_STEPS = 4.0
+"""The cap stays below this until the chains have arrived: short moves climb as fast, for fewer gradients."""
 
 JITTER_RANGE = 0.2, 0.7
 """A little, so that no direction resonates, up to as much as still gives mostly useful lengths."""
@@ -54,7 +50,6 @@ class Paths(NamedTuple):
         most_steps: The present cap on the mean number of steps.
         room: The share of the ideal length that stays inside the support.
         failures: Moves that were all but sure to be rejected.
-        proven: The largest step that was seen to be smooth.
     """
 
     step: Step
@@ -64,7 +59,6 @@ class Paths(NamedTuple):
     most_steps: Array = np.float64(FIRST_STEPS)
     room: Array = np.float64(1)
     failures: Tally = Tally()
-    proven: Array = np.float64(np.inf)
 
 
 class Trajectories(Adapter):
@@ -118,8 +112,8 @@ class Trajectories(Adapter):
         )
 
     def finish(self, tuning: Paths, kernel: Kernel, caution: float = 1.0) -> Kernel:
-        step = tuning.step._replace(size=namespace(tuning).minimum(tuning.step.size, tuning.proven))
-        return self.apply(tuning._replace(step=step.safe(kernel, caution), most_steps=tuning.limit), kernel)
+        step = tuning.step.safe(kernel, caution)
+        return self.apply(tuning._replace(step=step, most_steps=tuning.limit), kernel)
 
     def is_settled(self, tuning: Paths) -> Array:
         return StepSizeAndMetric().is_settled(Scales(tuning.step, tuning.shape))
@@ -153,5 +147,4 @@ def _with_safe_step(tuning: Paths, kernel: Any, window: Window, phase: Phase) ->
         step=next_step(tuning.step, share(rates[new], inside[new]), target, window, phase, limit, longest),
         room=clip(room, 1e-12, 1),
         failures=failures,
-        proven=xp.maximum(size * (share((1 - rates) ** 2, recent) < ROUGH), ROUGH_STEP),
     )
