@@ -1,6 +1,6 @@
 """Every GPU figure of the docs, beside NumPyro and BlackJAX, in under 8 minutes.
 
-The first table gives seconds to a least bulk and tail ESS of 10,000 on logistic regressions, warm-up included.
+The first table gives seconds to a least bulk and tail ESS of 10,000 on logistic regressions, with warm-up.
 jaxmc is timed whole. A peer runs in float32, and its sampling time is scaled to that ESS. LAPS makes one draw
 of each chain, which counts as independent, and compiles at every call.
 """

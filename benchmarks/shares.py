@@ -14,8 +14,8 @@ from timing import best_of, print_row, timed
 
 import jaxmc
 from jaxmc.base.host import outermost_jit
-from jaxmc.sampling.attempt import Attempt
-from jaxmc.sampling.ensemble import Ensemble
+from jaxmc.sampling.engine import Engine
+from jaxmc.sampling.stopping import Sampling
 
 REPEATS = 100
 
@@ -39,10 +39,10 @@ def staged(target, key):
     def clocked(owner, name):
         method = getattr(owner, name)
 
-        def call(*args):
-            value, seconds = timed(method, *args)
+        def call(*args, **options):
+            value, seconds = timed(lambda: [method(*args, **options)])
             spent[name] += seconds
-            return value
+            return value[0]
 
         return patch.object(owner, name, call)
 
@@ -50,7 +50,7 @@ def staged(target, key):
         init = jnp.zeros(target.dim)
         return [jaxmc.sample(target.log_density, init, key=key, target_ess=WANTED_ESS, progress=False)]
 
-    with clocked(Attempt, "_keep_draws"), clocked(Ensemble, "draw"):
+    with clocked(Sampling, "advance"), clocked(Engine, "draw"):
         (result,), spent["all"] = timed(run)
     return result, spent
 
@@ -70,10 +70,10 @@ for name in options.targets:
     print_row(
         name,
         cold["all"] - warm["all"],
-        warm["all"] - warm["_keep_draws"],
+        warm["all"] - warm["advance"],
         gradients,
         warm["draw"] - gradients,
-        warm["_keep_draws"] - warm["draw"],
+        warm["advance"] - warm["draw"],
         each * WANTED_ESS,
         count / WANTED_ESS,
     )

@@ -25,7 +25,7 @@ CLIMBING_GAIN = 1.5
 """While climbing, each chain's log step size moves by this much times its error in acceptance rate."""
 
 MOST_CLIMBS, MOST_WINDOWS = 60, 288
-"""The most windows of each stage, unless the user sets the length. They bound the time on improper targets."""
+"""The most windows of each stage, unless the user sets the length. They bound time on improper targets."""
 
 PATIENCE = 2
 """Windows for which a chain may trail the best, without gaining on it, before it is restarted."""
@@ -90,7 +90,7 @@ class Moments(NamedTuple):
     jump: Array
 
     def added(self, points: Array, chains: Array, weight: Array) -> "Moments":
-        """With the `chains` of points shaped (draw, chain, coordinate), which get this share of the weight."""
+        """With the `chains` of points shaped (draw, chain, coordinate), which get this much of the weight."""
         xp, mask = namespace(points), chains[None, :, None]
 
         def average(values: Array) -> Array:
@@ -159,7 +159,7 @@ class Records(NamedTuple):
 
 
 class Warmup(NamedTuple):
-    """All that warm-up knows. `history` has a fixed length if it is traced, and otherwise only what is needed."""
+    """All that warm-up knows. `history` has a fixed length if traced, and else only what is needed."""
 
     course: Course
     tuning: PyTree
@@ -312,7 +312,7 @@ def finished(schedule: Schedule, tuning: PyTree, kernel: Kernel, caution: Array)
 
 
 def follow(schedule: Schedule, warmup: Warmup, kernel: Kernel, window: Window) -> Warmup:
-    """Tune to the newest window alone, for chains that are in equilibrium with a target that keeps changing."""
+    """Tune to the newest window alone, for chains that are in equilibrium with a target that drifts."""
     history, new = _joined(schedule, warmup, window), np.int32(schedule.new)
     phase = Phase(schedule.new, new, new, np.ones(history.log_density.shape[1], bool), np.True_, np.True_)
     return learn(schedule, warmup._replace(history=history), kernel, phase)
@@ -386,7 +386,10 @@ def _settling(
     rare = stuck.mean() <= STRAY
 
     def hopeless() -> Array:
-        """A stray is restarted unless it is high, as in a narrow mode. More must be where there is no mass."""
+        """Restart a stuck chain only if its log density is low: a high one may have found a narrow mode.
+
+        When many are stuck, they must be shown to be where there is no mass.
+        """
         return stuck & xp.where(
             rare, stragglers.standard_height(window.log_density) < 2, _shortfall(window) > 0
         )

@@ -4,6 +4,7 @@ See Syed et al. (arXiv 1905.02939).
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -55,7 +56,7 @@ class EachRung(Adapter):
         # The rungs must keep one kind of metric.
         short = phase._replace(most_steps=min(phase.most_steps, RUNG_STEPS), may_grow=False)
         reports = jax.tree.map(lambda leaf: xp.moveaxis(leaf, 2, 0), window.memory.reports)
-        rungs, calm = over_rows(lambda *own: update_part(*own, short), rungs, _stacked(kernel, xp), reports)
+        rungs, calm = over_rows(partial(update_part, phase=short), rungs, _stacked(kernel, xp), reports)
         return (
             rungs,
             calm,
@@ -66,7 +67,7 @@ class EachRung(Adapter):
         return _assembled(adapter_of(kernel.parts[0]).apply, tuning, kernel)
 
     def finish(self, tuning: PyTree, kernel: Any, caution: float = 1.0) -> Kernel:
-        return _assembled(lambda *own: adapter_of(kernel.parts[0]).finish(*own, caution), tuning, kernel)
+        return _assembled(partial(adapter_of(kernel.parts[0]).finish, caution=caution), tuning, kernel)
 
     def is_settled(self, tuning: PyTree) -> Array:
         return (tuning[1].mean() >= CALM_PARTS) & tuning[2].ready
@@ -81,7 +82,7 @@ def _assembled(apply: Callable[[PyTree, Kernel], Kernel], tuning: PyTree, kernel
     leaves, structure = jax.tree.flatten(
         over_rows(lambda _, *own: apply(*own), calm, rungs, _stacked(kernel, namespace(calm)))
     )
-    parts = [structure.unflatten([leaf[k] for leaf in leaves]) for k in range(len(powers))]
+    parts = [jax.tree.unflatten(structure, [leaf[k] for leaf in leaves]) for k in range(len(powers))]
     return kernel.replace(kernel=parts, inverse_temperatures=powers, centre=centre, width=width)
 
 

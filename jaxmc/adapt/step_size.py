@@ -36,7 +36,7 @@ class Tally(NamedTuple):
     acceptance rate hardly shows that, yet chains stick there and tails come out wrong.
     """
 
-    count: Array = np.float64(0)  # type: ignore[assignment]
+    count: Array = np.float64(0)
     exposure: Array = np.float64(0)
 
     def added(self, bad: Array, step_size: Array, memory: Array, phase: Phase) -> "Tally":

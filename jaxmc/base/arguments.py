@@ -113,7 +113,8 @@ def arrays(name: str, tree: PyTree, floating: PyTree) -> PyTree:
         if is_key(leaf):
             if floating:
                 raise TypeError(
-                    f"{where} is a random key, which this kernel cannot move. For a log density that takes a key, use jaxmc.Noisy."
+                    f"{where} is a random key, which this kernel cannot move. "
+                    "For a log density that takes a key, use jaxmc.Noisy."
                 )
             return leaf
         array = leaf if isinstance(leaf, jax.Array) else unmasked(where, leaf).copy()

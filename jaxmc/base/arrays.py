@@ -67,7 +67,7 @@ def over_rows(function: Callable[..., PyTree], *stacked: PyTree) -> PyTree:
     if namespace(stacked) is jnp:
         return jax.vmap(function)(*stacked)
     leaves, structure = jax.tree.flatten(stacked)
-    results = [function(*structure.unflatten(row)) for row in zip(*leaves, strict=True)]
+    results = [function(*jax.tree.unflatten(structure, row)) for row in zip(*leaves, strict=True)]
     return jax.tree.map(lambda *rows: np.stack(rows), *results)
 
 

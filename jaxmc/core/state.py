@@ -65,8 +65,8 @@ def info_from(names: tuple[str, ...], *values: PyTree) -> Any:
 def _info_type(names: tuple[str, ...]) -> Any:
     if names == Info._fields:
         return Info
-    kind: Any = collections.namedtuple("Info", names)  # type: ignore[misc]
-    kind.__reduce__ = lambda info: (info_from, (names, *info))
+    methods = {"__slots__": (), "__reduce__": lambda info: (info_from, (names, *info))}
+    kind = type("Info", (collections.namedtuple("Info", names),), methods)
     return kind
 
 

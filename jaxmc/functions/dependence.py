@@ -85,7 +85,7 @@ def fingerprint(jaxpr: Any) -> tuple[bytes, str]:
         def operand(var: Any) -> Any:
             if not isinstance(var, Literal):
                 return places[id(var)]
-            return None if is_traced(var.val) else (np.asarray(raw(var.val)).tobytes(), var.aval.dtype.name)
+            return None if is_traced(var.val) else (np.asarray(raw(var.val)).tobytes(), str(var.aval))
 
         steps: list[Any] = [str(var.aval) for var in (*jaxpr.constvars, *jaxpr.invars)]
         for equation in jaxpr.eqns:

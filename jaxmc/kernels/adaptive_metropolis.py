@@ -17,6 +17,9 @@ from jaxmc.core.state import Info, State
 TARGET_ACCEPTANCE = 0.25
 """Near the optimum for a random walk in many dimensions."""
 
+DECAY = 0.51
+"""Learning slows as this power of the steps. It must pass 1/2, and more is slow to find scales far apart."""
+
 
 class Learned(NamedTuple):
     """A square root of one chain's proposal covariance, and its steps of learning, or -1 once frozen."""
@@ -57,7 +60,7 @@ class AdaptiveMetropolis(MetropolisKernel):
         candidate = super().evaluate(unravel(point + jump))._replace(memory=state.memory)
         state, info = metropolis(state, Proposal(candidate), uniform, hamiltonian=False)
         # Stretch the proposal along this jump if it was likely to be accepted, and shrink it if not.
-        decay = (abs(count) + 1).astype(point.dtype) ** (-2 / 3)
+        decay = (abs(count) + 1).astype(point.dtype) ** -DECAY
         pace = jnp.where(count < 0, 0, jnp.minimum(len(point) * decay, 1))
         stretch = jnp.sqrt(1 + pace * (info.acceptance_rate.astype(point.dtype) - TARGET_ACCEPTANCE)) - 1
         factor += jnp.outer(jump, normal * (stretch / (normal @ normal)))

@@ -16,7 +16,7 @@ from jaxmc.core.target import Target
 from jaxmc.kernels.hmc import HMC
 
 MAPPED_STEPS = 32
-"""The most steps that tuning gives a trajectory, on average. A map that needs so many does not repay its cost."""
+"""The most steps that tuning gives a mean trajectory. A map that needs so many does not repay its cost."""
 
 
 class Hierarchy(Module):

@@ -1,7 +1,7 @@
 """Measure how well the chains have mixed, ranking only the quantities whose verdict could turn on it."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -49,7 +49,8 @@ def tabulate(draws: PyTree, statistics: Sequence[Statistic], only: np.ndarray | 
     leaves = [leaf.reshape(*leaf.shape[:2], -1) for leaf in jax.tree.leaves(draws) if leaf.size]
     if is_traced(leaves):
         dtype = jax.numpy.result_type(np.float32, *leaves)
-        return series.compute(jax.numpy.concatenate(leaves, -1, dtype=dtype), statistics)
+        joined: Any = jax.numpy.concatenate(leaves, -1, dtype=dtype)
+        return series.compute(joined, statistics)
     if len(leaves) > 1 and tree_size(leaves) <= 5 * series.BLOCK_SIZE:
         leaves = [np.concatenate(leaves, -1)]  # Many small leaves then cost one call.
     ends = np.cumsum([leaf.shape[-1] for leaf in leaves])

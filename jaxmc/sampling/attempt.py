@@ -17,7 +17,7 @@ from jaxmc.sampling.result import Result
 from jaxmc.sampling.stopping import Sampling
 from jaxmc.sampling.tuning import Tuning
 
-RETRIES = 3
+RETRIES = 4
 """How often draws that show the step to be too large are counted as more warm-up, and the step is cut."""
 
 
@@ -27,7 +27,8 @@ class Attempt:
     def __init__(self, request: Request, resources: Resources, tried: Trial) -> None:
         self.request, self._resources = request, resources
         self._tuning = Tuning(request, resources, tried)
-        self._engine, self._final = self._tuning.engine, None
+        self._engine = self._tuning.engine
+        self._final: Result | None = None
         self._now: tuple[Run, Sampling | None] = self._tuning.first, None
         resources.progress.warming_up(request.num_warmup)
 

@@ -1,7 +1,7 @@
 """The engine under `vmap`: one model on many data sets, each with its own tuning, length and verdict.
 
-A fit that needs anything more, such as new starts, another kernel or a far longer run, leaves the batch. It is
-then made alone, so it holds up no other.
+A fit that needs anything more, such as new starts, another kernel or a far longer run, leaves the batch. It
+is then made alone, so it holds up no other.
 """
 
 import functools
@@ -86,8 +86,9 @@ class Batch:
             stopping.first_round(self._least_ess, 1.5, count),
             max(RHAT_DRAWS, RHAT_TOTAL // count) * (count <= NUM_STARTS),
         )
-        lengths = [math.ceil(first * GROWTH**k) for k in range(MOST_ROUNDS)] if ess else [request.num_draws]
-        self._lengths: list[int] = sorted({min(n, request.num_draws or n) for n in lengths})  # type: ignore[type-var]
+        lengths = [math.ceil(first * GROWTH**k) for k in range(MOST_ROUNDS)]
+        most = request.num_draws or lengths[-1]
+        self._lengths = sorted({min(n, most) for n in lengths}) if ess else [most]
         rows = min(capacity(tree_size(tried.draw) * count), self._lengths[0])
         self._program = Program(request.record, tried.version, new, rows)
         self.numbers = count * max(tried.largest_array, layout.size * (self._lengths[0] + HISTORY))
@@ -101,7 +102,7 @@ class Batch:
         return jax.tree.map(np.asarray, tree)
 
     def fit(self, args: PyTree, seeds: np.ndarray, count: int) -> list[Result | None]:
-        """The results of the first `count` fits, with None for those that left. The rest only pad the batch."""
+        """The results of the first `count` fits, with None for those that left. The rest are padding."""
         request, layout, width = self._request, self._layout, len(seeds)
         check_draws_fit(self._tried.draw, width * layout.num_chains, self._lengths[0])
         words, offsets, jumps = map(np.stack, zip(*map(self._random_numbers, seeds), strict=True))
@@ -256,7 +257,7 @@ class Batch:
         return found, states
 
     def _check(self, draws: Draws, thin: np.ndarray, length: int) -> tuple[Mixing | None, Array, np.ndarray]:
-        """The measures of draws shaped (fit, chain, draw, ...), the growth they need, and which fits leave."""
+        """The measures of draws shaped (fit, chain, draw, ...), the growth they need, and who leaves."""
         request, count, info, momentum = self._request, len(thin), draws.info, has_momentum(self._moves)
         if length < MIN_DRAWS:
             return None, np.zeros(count), np.zeros(count, bool)
@@ -279,7 +280,7 @@ class Batch:
 
 def _rows(tree: PyTree) -> Callable[[Any], PyTree]:
     leaves, structure = jax.tree.flatten(tree)
-    return lambda k: structure.unflatten([leaf[k, ...] for leaf in leaves])
+    return lambda k: jax.tree.unflatten(structure, [leaf[k, ...] for leaf in leaves])
 
 
 @functools.cache

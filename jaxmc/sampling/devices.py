@@ -1,7 +1,7 @@
 """The engine on an accelerator, or on a mesh of devices and hosts, by JAX's own sharding.
 
-States, tuning and draws stay on the devices. Every process fetches the same few numbers, so all reach the same
-decisions.
+States, tuning and draws stay on the devices. Every process fetches the same few numbers, so all reach the
+same decisions.
 """
 
 import functools
@@ -200,6 +200,6 @@ def _mesh(devices: Any) -> Mesh:
         or len(set(listed)) < len(listed)
     ):
         raise TypeError(
-            f"devices must be a mesh or a list of distinct devices, such as jax.devices(), but is {devices!r}."
+            f"devices must be a mesh or a list of distinct devices, like jax.devices(), but is {devices!r}."
         )
     return Mesh(np.array(listed), ("chains",))

@@ -34,7 +34,7 @@ class Run(NamedTuple):
         steps, evaluations: Those of each chain, and of all the chains, so far.
         num_warmup: The steps before the first kept draw.
         thin: Steps for each kept draw.
-        done, first, wanted: The draws that each chain has kept, and those due at the first and the next check.
+        done, first, wanted: The draws of each chain: kept so far, and due at the first and the next check.
         retries: How often divergences have cut the step size, and made the draws so far count as warm-up.
         examined: The signs of trouble that warm-up has already looked into, the last time at window `asked`.
         scouted: Whether the search for other modes has been made.
@@ -96,7 +96,7 @@ class Engine:
         offsets: Array = None,
         gain: float = 0.0,
     ) -> Output:
-        """Take steps whose draws are not kept. `counts` are the first step, the draws, and the steps for each."""
+        """Make draws that are not kept. `counts` are the first step, the draws, and the steps for each."""
         began, orders = time.perf_counter(), self._orders(counts, offsets, gain)
         output = self.backend.explore(self.program, with_target(moves, self.target), states, orders)
         jax.block_until_ready(output.offsets)

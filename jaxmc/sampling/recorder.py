@@ -76,7 +76,8 @@ class Recorder:
                 attempt.advance()
             return attempt
 
-        best = state["best"] and (state["best"][0], restored(*state["best"], fixed["draws"] or draws, True))
+        if best := state["best"]:
+            best = best[0], restored(best[0], best[1], fixed["draws"] or draws, True)
         attempt = state["run"] and restored(state["queue"][0], state["run"], draws, False)
         return Search(state["queue"], attempt, best, state["failed"])
 

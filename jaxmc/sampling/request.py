@@ -100,7 +100,7 @@ class Resources(NamedTuple):
         )
 
     def warmup_is_late(self) -> bool:
-        """It gets half of a time budget. With a checkpoint it is never cut, since that would change the draws."""
+        """It gets half of a time budget. With a checkpoint it is never cut, which would change the draws."""
         if self.checkpoint is None:
             return self.has_spent(0.5)
         if self.has_spent(1):

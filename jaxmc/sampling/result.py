@@ -18,10 +18,9 @@ from jaxmc.core.state import Info, State
 from jaxmc.diagnostics.estimators import SamplingWarning
 from jaxmc.functions.precision import working_in
 from jaxmc.gradients.sensitivity import posterior_sensitivity
-from jaxmc.results import export
 from jaxmc.results.summary import Summary
 from jaxmc.results.verdict import Problem
-from jaxmc.sampling import extension
+from jaxmc.sampling import export, extension
 from jaxmc.storage import archive
 from jaxmc.storage.codec import Missing
 

@@ -18,7 +18,7 @@ SPARE = 4
 
 
 class Store:
-    """NumPy arrays shaped (chain, draw, ...), in memory or mapped from nameless files in the folder `spill`."""
+    """Arrays shaped (chain, draw, ...), in memory or mapped from nameless files in the folder `spill`."""
 
     def __init__(self, known: Draws, spill: Path | None) -> None:
         self._arrays, self._spill = known, spill

@@ -180,7 +180,7 @@ class Tuning:
         return run._replace(stage=SAMPLING, warmup=warmup, thin=thin)
 
     def _examine(self, run: Run, course: Course, slow: bool) -> Run:
-        """Abandon a warm-up, which may be `slow` to settle, that already shows the need for another kernel."""
+        """Abandon a warm-up, which may be `slow` to settle, that shows the need for another kernel."""
         request, backend, warmup = self.request, self.engine.backend, _known(run)
         if request.patient or not request.is_warm:
             return run

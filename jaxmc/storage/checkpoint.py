@@ -27,7 +27,7 @@ HEADER, LENGTH = struct.Struct("<16sQQQ"), struct.Struct("<Q")
 
 
 class Contents(NamedTuple):
-    """What is `fixed` for a series of draws, the latest `state`, and arrays of `draws` shaped (chain, draw, ...)."""
+    """What is `fixed` for a series of draws, the latest `state`, and `draws` shaped (chain, draw, ...)."""
 
     fixed: PyTree
     state: PyTree

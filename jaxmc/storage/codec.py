@@ -49,6 +49,9 @@ def write(file: IO[bytes], tree: PyTree) -> None:
 def opened(file: IO[bytes], name: Any) -> Iterator[tuple[Any, Any]]:
     """The JSON tree and the archive, once its version has been checked."""
     try:
+        file.seek(0)
+        if file.read(2) != b"PK":  # A zip reader would take the last record of a checkpoint for the whole.
+            raise ValueError("it is not a saved result")
         with np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
             manifest = json.loads(archive["manifest"].tobytes())
             check_version(name, manifest["version"])
@@ -74,7 +77,7 @@ def disk_errors(path: Any) -> Iterator[None]:
         raise
     except OSError as error:
         raise StorageError(
-            f"{path} cannot be written: {error.strerror or error}. What was stored before is whole. Free some "
+            f"{path} cannot be written: {error.strerror or error}. What was stored is whole. Free some "
             "room, or use another path."
         ) from error
 

@@ -4,9 +4,11 @@ import subprocess
 import sys
 
 import jax
+import numpy as np
 import pytest
 
 import jaxmc
+from jaxmc.base import limits
 from tests.support import normal, sample
 
 VERSIONS = {
@@ -28,8 +30,6 @@ VERSIONS = {
 
 @pytest.fixture(params=VERSIONS, ids=["version 2", "version 1", "container"])
 def control_group(request, tmp_path, monkeypatch):
-    from jaxmc.core import limits
-
     for name, text in (VERSIONS[request.param] | {"memberships": request.param}).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
@@ -43,9 +43,7 @@ def control_group(request, tmp_path, monkeypatch):
 def test_a_control_group_limits_memory_and_threads(control_group):
     with pytest.raises(MemoryError, match="room for 3,750 draws"):
         sample(normal, 0.0, num_chains=16, num_draws=10_000)
-    from jaxmc.base.limits import num_cores
-
-    assert num_cores() == 1
+    assert limits.num_cores() == 1
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="Only Linux enforces this limit.")
@@ -78,3 +76,12 @@ def test_absurd_counts_are_refused_before_anything_is_allocated():
     }.items():
         with pytest.raises(MemoryError, match=f"Lower {name}"):
             call()
+
+
+@pytest.mark.parametrize("options", [{}, {"num_chains": 128}])
+def test_one_key_gives_the_same_draws_on_any_number_of_cores(options, monkeypatch):
+    draws = []
+    for cores in (1, 2, 5):
+        monkeypatch.setattr("jaxmc.sampling.backend.num_cores", lambda cores=cores: cores)
+        draws.append(sample(normal, np.zeros(3), **options).draws)
+    assert np.array_equal(draws[0], draws[1]) and np.array_equal(draws[0], draws[2])

@@ -81,7 +81,7 @@ def test_html_is_escaped(result, monkeypatch):
     troubled = dataclasses.replace(result, problems=[f"Look at {NASTY}."])
     page = troubled._repr_html_()
     assert f"<th>{ESCAPED}[1]</th>" in page and f"Look at {ESCAPED}." in page and NASTY not in page
-    monkeypatch.setattr("jaxmc.results.export.HTML_NUMBERS", 10)
+    monkeypatch.setattr("jaxmc.sampling.export.HTML_NUMBERS", 10)
     page = troubled._repr_html_()
     assert "NOT CONVERGED" in page and ESCAPED in page and "<table>" not in page
 

@@ -1,4 +1,4 @@
-"""What research code needs: noisy log densities, args by chain, fields of one's own, and every rung's draws."""
+"""What research code needs: noisy log densities, args by chain, fields of one's own, and all rungs' draws."""
 
 import pickle
 import subprocess
@@ -145,7 +145,8 @@ jax.config.update("jax_num_cpu_devices", 2)
 key, kernel = jax.random.key(0), jaxmc.HMC(lambda x: -0.5 * (x**2).sum() / 9)
 plain = jaxmc.sample(kernel.log_density, np.zeros(2), key=key, progress=False)
 jax.set_mesh(jax.make_mesh((2,), ("chains",)))
-assert np.array_equal(jaxmc.sample(kernel.log_density, np.zeros(2), key=key, progress=False).draws, plain.draws)
+meshed = jaxmc.sample(kernel.log_density, np.zeros(2), key=key, progress=False)
+assert np.array_equal(meshed.draws, plain.draws)
 def fit(starts):
     return jaxmc.run(*jaxmc.warmup(kernel, starts, key=key), key=key, num_steps=200, average=abs).draws
 for starts in (np.zeros((16, 2)), jax.device_put(np.zeros((16, 2)), jax.P("chains"))):

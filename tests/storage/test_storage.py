@@ -6,12 +6,15 @@ import subprocess
 import sys
 import threading
 import time
+import warnings
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
 import chex
 import jax.numpy as jnp
 import numpy as np
+import portalocker
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -21,10 +24,11 @@ import jaxmc
 from jaxmc.sampling import engine, recorder
 from jaxmc.sampling.progress import Progress
 from jaxmc.storage import codec
-from jaxmc.storage.checkpoint import Checkpoint
+from jaxmc.storage.checkpoint import MAGIC, Checkpoint
 from tests.support import assert_follows, normal, sample
 
 FILES = Path(__file__).parent / "files"
+STORED = [f"version{n}.{kind}" for n in range(1, codec.VERSION + 1) for kind in ("npz", "checkpoint")]
 INIT, MODEL = {"rate": 1.0, "pair": np.zeros(2)}, {"args": (3.0,), "constraints": {"rate": jaxmc.positive}}
 
 
@@ -140,7 +144,7 @@ def test_plain_trees_survive(tree):
     assert codec.read(file, "") == tree
 
 
-@pytest.mark.parametrize("name", ["version1.npz", "version1.checkpoint"])
+@pytest.mark.parametrize("name", STORED)
 def test_stored_files_still_open(name):
     before = (FILES / name).read_bytes()
     result = jaxmc.load(FILES / name, log_density, args=(3.0,))
@@ -157,26 +161,26 @@ def test_stored_files_still_open(name):
 def test_an_interrupted_run_keeps_its_draws_and_resumes_to_the_same_ones(
     call, tmp_path, monkeypatch, short_chunks
 ):
-    whole, path, threads = fitted(num_draws=120), tmp_path / "run", set(threading.enumerate())
+    whole, path, threads = fitted(num_draws=240), tmp_path / "run", set(threading.enumerate())
     with monkeypatch.context() as patch:
         interrupt_at(patch, call)
         if call < 40:
             with pytest.raises(KeyboardInterrupt):
-                fitted(num_draws=120, checkpoint=path)
+                fitted(num_draws=240, checkpoint=path)
             with pytest.raises(jaxmc.StorageError, match="only warm-up"):
                 jaxmc.load(path)
         else:
             with pytest.warns(jaxmc.SamplingWarning, match="interrupted"):
-                part = fitted(num_draws=120, checkpoint=path)
+                part = fitted(num_draws=240, checkpoint=path)
             done = part.log_density.shape[1]
-            assert 0 < done < 120 and not part.converged
+            assert 0 < done < 240 and not part.converged
             assert_same(jaxmc.load(path), part)
-            assert_same(part.extend(120 - done, progress=False), whole)
+            assert_same(part.extend(240 - done, progress=False), whole)
     assert set(threading.enumerate()) <= threads
-    assert_same(fitted(num_draws=120, checkpoint=path), whole)
+    assert_same(fitted(num_draws=240, checkpoint=path), whole)
     for name in ("explore", "draw"):
         monkeypatch.delattr(engine.Engine, name)  # Nothing is left to compute.
-    assert_same(fitted(num_draws=120, checkpoint=path), whole)
+    assert_same(fitted(num_draws=240, checkpoint=path), whole)
     assert_same(jaxmc.load(path), whole)
 
 
@@ -199,14 +203,75 @@ def test_a_run_that_changes_its_kernel_resumes(tmp_path):
     assert_same(sample(box, 0.0, checkpoint=tmp_path / "run"), first)
 
 
+@pytest.mark.parametrize("call", [10, 30, 60])
+def test_a_run_resumes_before_and_after_it_falls_back(call, tmp_path, monkeypatch, short_chunks):
+    def walled(x):
+        return jnp.where((x > 0) & (x < 1), 3.0 * (x > 0.5), -jnp.inf).sum()
+
+    whole, path = sample(walled, np.full(2, 0.3)), tmp_path / "run"
+    assert isinstance(whole.kernel, jaxmc.RandomWalk)
+    with (
+        monkeypatch.context() as patch,
+        warnings.catch_warnings(action="ignore"),
+        suppress(KeyboardInterrupt),
+    ):
+        interrupt_at(patch, call)
+        sample(walled, np.full(2, 0.3), checkpoint=path)
+    assert_same(sample(walled, np.full(2, 0.3), checkpoint=path), whole)
+
+
+@contextmanager
+def room_on_disk(size):
+    """Python ignores the signal of this limit, so a write past it fails as on a full disk."""
+    resource = pytest.importorskip("resource")
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+
+
+def test_a_full_disk_is_named_and_what_was_stored_survives_in_one_file(tmp_path, short_chunks):
+    whole, path = fitted(num_draws=2000), tmp_path / "run"
+    with room_on_disk(600_000), pytest.raises(jaxmc.StorageError, match="File too large"):
+        fitted(num_draws=2000, checkpoint=path)
+    assert list(tmp_path.iterdir()) == [path]
+    part = jaxmc.load(path).draws["rate"]
+    assert part.size and np.array_equal(part, whole.draws["rate"][:, : part.shape[1]])
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(recorder, "SAVE_SECONDS", 100)
+        assert_same(fitted(num_draws=2000, checkpoint=path), whole)
+
+    (short := fitted(num_draws=200)).save(saved := tmp_path / "fit")
+    for write in (lambda: whole.save(saved), lambda: fitted(num_draws=8000, spill=tmp_path)):
+        with room_on_disk(600_000), pytest.raises(jaxmc.StorageError, match="File too large"):
+            write()
+    assert_same(jaxmc.load(saved), short)
+    assert set(tmp_path.iterdir()) == {path, saved}
+
+
+def test_a_file_system_without_locks_is_named(tmp_path, monkeypatch):
+    def lock(*_):
+        raise portalocker.LockException("No locks available")
+
+    whole = fitted(checkpoint=tmp_path / "run")
+    monkeypatch.setattr(portalocker, "lock", lock)
+    with pytest.raises(jaxmc.StorageError, match="cannot lock files"):
+        fitted(checkpoint=tmp_path / "run")
+    assert_same(jaxmc.load(tmp_path / "run"), whole)
+
+
 def newer(path):
     if path.suffix == ".npz":
         np.savez(path, manifest=np.frombuffer(b'{"version": 99}', np.uint8))
+    elif path.read_bytes().startswith(MAGIC):
+        path.write_bytes(MAGIC + bytes([99]) + path.read_bytes()[len(MAGIC) + 1 :])
     else:
         sqlite3.connect(path).execute("PRAGMA user_version = 99").connection.close()
 
 
-@pytest.mark.parametrize("name", ["version1.npz", "version1.checkpoint"])
+@pytest.mark.parametrize("name", STORED)
 @pytest.mark.parametrize(
     ("spoil", "message"),
     [
@@ -242,6 +307,8 @@ def test_a_checkpoint_of_another_run_is_named_and_left_alone(tmp_path):
     ]:
         with pytest.raises(jaxmc.StorageError, match=message):
             fitted(checkpoint=path, **change)
+    with pytest.raises(jaxmc.StorageError, match="not a saved result"):
+        jaxmc.load(path).save(path)
     held = Checkpoint(path, create=True)
     with pytest.raises(jaxmc.StorageError, match="another run is using it"):
         fitted(checkpoint=path)
