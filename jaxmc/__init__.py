@@ -45,6 +45,7 @@ from jaxmc.gradients.finite_steps import expectation_after
 from jaxmc.interop.blackjax import from_blackjax
 from jaxmc.interop.numpyro import sample_numpyro
 from jaxmc.interop.pymc import sample_pymc
+from jaxmc.interop.stan import sample_stan
 from jaxmc.kernels.adaptive import Adaptive
 from jaxmc.kernels.adaptive_metropolis import AdaptiveMetropolis
 from jaxmc.kernels.barker import Barker
@@ -170,6 +171,7 @@ __all__ = [
     "sample_each",
     "sample_numpyro",
     "sample_pymc",
+    "sample_stan",
     "simplex",
     "static",
     "tauchen",

@@ -1,4 +1,4 @@
-"""Find which coordinates set the curvature of the others."""
+"""Find which coordinates of a small model set the curvature of the others."""
 
 from functools import partial
 from typing import Any
@@ -12,8 +12,8 @@ from jaxmc.base.module import Array, PyTree
 from jaxmc.core.target import Target
 from jaxmc.kernels.standardised import Expanded, Regressed
 
-MOST_COORDINATES, MOST_DENSE = 4000, 100
-"""Finding which coordinates interact takes a whole Hessian, and a dense map takes one for each gradient."""
+MOST_COORDINATES, MOST_DENSE = 256, 100
+"""Larger models get a `Field`. A dense map takes a whole Hessian for each gradient."""
 
 POINTS, PROBES = 16, 8
 """The states at which third derivatives are probed, and the pairs of random directions at each."""
@@ -23,6 +23,9 @@ BENDS = 0.8
 
 CANDIDATES, MOST_ROUNDS = 2, 40
 """The coordinates, by each of two measures, that are tried as the next parent, and how often."""
+
+MOST_REGRESSED = 4000
+"""A fit from draws correlates every pair of coordinates."""
 
 STEEP, MOST_PARENTS = 0.3, 16
 """A scale follows a parent if the log of its gradient correlates with it this much."""
@@ -89,7 +92,7 @@ def from_derivatives(target: Target, window: Window, like: PyTree, version: byte
 def from_draws(window: Window) -> Regressed | None:
     """The coordinates whose gradients grow and shrink with some others. None if there are none."""
     points, gradients = _rows(window)
-    if not 2 <= points.shape[1] <= MOST_COORDINATES:
+    if not 2 <= points.shape[1] <= MOST_REGRESSED:
         return None
     sizes = np.log(abs(gradients) + 1e-30)
     standard, sizes = _standard(points), np.maximum(sizes, np.quantile(sizes, 0.02, axis=0))

@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.flatten_util import ravel_pytree
 from jax.scipy.linalg import cho_solve, solve_triangular
 
@@ -31,6 +32,22 @@ class Hierarchy(Module):
     centre: Array
     scale: Array
 
+    most_steps: ClassVar[float] = np.inf
+
+    def forward(self, log_density: Callable[[Array], Array], point: Array) -> tuple[Array, Array]:
+        """The flat position of a standardised `point`, and the log Jacobian up to a constant."""
+        raise NotImplementedError
+
+    def backward(self, log_density: Callable[[Array], Array], point: Array) -> Array:
+        """Undo `forward`."""
+        raise NotImplementedError
+
+
+class _Gaussian(Hierarchy):
+    """By a Gaussian approximation that is made at each position."""
+
+    most_steps: ClassVar[float] = MAPPED_STEPS
+
     def conditional(self, log_density: Callable[[Array], Array], point: Array) -> tuple[Array, Array]:
         """Their mean less `centre`, and a root of their precision, both in units of `scale`.
 
@@ -38,8 +55,26 @@ class Hierarchy(Module):
         """
         raise NotImplementedError
 
+    def forward(self, log_density: Callable[[Array], Array], point: Array) -> tuple[Array, Array]:
+        (mean, scale, root), standard = self._moments(log_density, point), point[self.latent]
+        if root.ndim == 2:
+            offset, root = solve_triangular(root, standard, trans="T", lower=True), jnp.diagonal(root)
+        else:
+            offset = standard / root
+        return _put(point, self.latent, mean + scale * offset), -jnp.log(root).sum()
 
-class Expanded(Hierarchy):
+    def backward(self, log_density: Callable[[Array], Array], point: Array) -> Array:
+        mean, scale, root = self._moments(log_density, point)
+        offset = (point[self.latent] - mean) / scale
+        return _put(point, self.latent, (root * offset[:, None]).sum(0) if root.ndim == 2 else root * offset)
+
+    def _moments(self, log_density: Callable[[Array], Array], point: Array) -> tuple[Array, Array, Array]:
+        centre, scale = (jnp.asarray(x, point.dtype) for x in (self.centre, self.scale))
+        shift, root = self.conditional(log_density, point)
+        return centre + scale * shift, scale, root
+
+
+class Expanded(_Gaussian):
     """By one Newton step from `centre`. That is exact for a Gaussian conditional, however narrow.
 
     Attributes:
@@ -65,7 +100,7 @@ class Expanded(Hierarchy):
         return -jnp.where(sound, slope, 0) / curvature, jnp.sqrt(curvature)
 
 
-class Regressed(Hierarchy):
+class Regressed(_Gaussian):
     """By straight lines, which suits a location and a scale of any family.
 
     Attributes:
@@ -99,33 +134,26 @@ class StandardisedHMC(HMC):
     transformed: ClassVar[bool] = True
 
     def constrain(self, free: PyTree) -> tuple[PyTree, Any]:
+        plain, log_jacobian = self.unstandardised(free)
+        position, of_constraints = super().constrain(plain)
+        return position, log_jacobian + of_constraints
+
+    def unstandardised(self, free: PyTree) -> tuple[PyTree, Any]:
+        """In the unconstrained coordinates of plain HMC, with the log Jacobian."""
         point, unravel = ravel_pytree(free)
-        mean, scale, root = self._conditional(point, unravel)
-        standard = point[self.hierarchy.latent]
-        if root.ndim == 2:
-            offset, root = solve_triangular(root, standard, trans="T", lower=True), jnp.diagonal(root)
-        else:
-            offset = standard / root
-        position, log_jacobian = super().constrain(
-            unravel(_put(point, self.hierarchy.latent, mean + scale * offset))
-        )
-        return position, log_jacobian - jnp.log(root).sum()
+        point, log_jacobian = self.hierarchy.forward(self._flat_density(unravel), point)
+        return unravel(point), log_jacobian
 
     def unconstrain(self, position: PyTree) -> PyTree:
         point, unravel = ravel_pytree(super().unconstrain(position))
-        mean, scale, root = self._conditional(point, unravel)
-        offset = (point[self.hierarchy.latent] - mean) / scale
-        standard = (root * offset[:, None]).sum(0) if root.ndim == 2 else root * offset
-        return unravel(_put(point, self.hierarchy.latent, standard))
+        return unravel(self.hierarchy.backward(self._flat_density(unravel), point))
 
     def adapter(self) -> Adapter:
-        return Trajectories(MAPPED_STEPS)
+        return Trajectories(self.hierarchy.most_steps)
 
-    def _conditional(self, point: jax.Array, unravel: Any) -> tuple[jax.Array, jax.Array, jax.Array]:
+    def _flat_density(self, unravel: Any) -> Callable[[Array], Array]:
         plain = Target(self.log_density, args=self.args, constraints=self.constraints)
-        centre, scale = (jnp.asarray(x, point.dtype) for x in (self.hierarchy.centre, self.hierarchy.scale))
-        shift, root = self.hierarchy.conditional(lambda point: plain.free_log_density(unravel(point)), point)
-        return centre + scale * shift, scale, root
+        return lambda point: plain.free_log_density(unravel(point))
 
 
 def _put(point: jax.Array, places: Array, values: jax.Array) -> jax.Array:

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+import scipy
 
 from jaxmc.base.arguments import is_traced, namespace, tree_size
 from jaxmc.base.module import PyTree
@@ -16,6 +17,9 @@ NUM_STARTS = 32
 
 RHAT_LIMIT = 1.01
 """The limit of Vehtari et al. (2021)."""
+
+FEW_QUANTITIES = 16
+"""For more quantities than this, the limit allows for the largest R-hat that chance would give."""
 
 CLEAR_ESS_PER_CHAIN = 300
 """R-hat squared is about 1 + 2 / (ESS per chain), so with this much it is far inside its limit."""
@@ -68,7 +72,7 @@ def screen(draws: PyTree) -> Screen:
     return Screen(varies, xp.where(varies == 0, np.inf, xp.minimum(low, high) * varies), median)
 
 
-def measure(draws: PyTree, screened: Screen, num_starts: int, least_ess: float) -> Mixing:
+def measure(draws: PyTree, screened: Screen, num_starts: int, least_ess: float, num_fits: int = 1) -> Mixing:
     """Add bulk ESS and R-hat to `screened`. On the host, only for the quantities that it does not clear."""
     xp, (num_chains, length) = namespace(draws), jax.tree.leaves(draws)[0].shape[:2]
     groups = np.arange(num_chains).reshape(num_starts, -1)
@@ -87,12 +91,20 @@ def measure(draws: PyTree, screened: Screen, num_starts: int, least_ess: float) 
     bulk, rhat, nested = table
     # R-hat squared exceeds 1 by about the autocorrelation time over the length of a half chain. Many
     # short chains get that allowance, for a time of 10. Nested R-hat holds them to the usual limit.
-    allowed = RHAT_LIMIT**2 - 1
+    allowed = (RHAT_LIMIT**2 - 1) * _chance(len(bulk) // num_fits, 2 * num_chains - 1)
     shortfall = xp.maximum(
         (rhat**2 - 1) / (allowed if num_chains <= NUM_STARTS else max(allowed, 20 / length)),
         (nested**2 - 1) / (allowed + 2 / (groups.shape[1] * length)),
     )
     return Mixing(xp.where(screened.varies == 0, np.inf, xp.minimum(screened.tail, bulk)), rhat, shortfall)
+
+
+def _chance(count: int, freedom: int) -> float:
+    """How much larger than usual the largest of so many variances between half chains is, by chance alone."""
+    if count <= FEW_QUANTITIES:
+        return 1.0
+    largest, usual = scipy.special.chdtri(freedom, [0.5 * FEW_QUANTITIES / count, 0.5])
+    return float(largest / usual)
 
 
 def _nested_rhat(block: Series, groups: np.ndarray) -> np.ndarray:

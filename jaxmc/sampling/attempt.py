@@ -12,6 +12,7 @@ from jaxmc.core.tracing import Trial
 from jaxmc.results.verdict import UNCHECKED, Evidence, broken_gradients
 from jaxmc.sampling import fallbacks
 from jaxmc.sampling.engine import ENDED, SAMPLING, WARMING, Run
+from jaxmc.sampling.refitting import FieldTuning
 from jaxmc.sampling.request import Request, Resources
 from jaxmc.sampling.result import Result
 from jaxmc.sampling.stopping import Sampling
@@ -26,7 +27,7 @@ class Attempt:
 
     def __init__(self, request: Request, resources: Resources, tried: Trial) -> None:
         self.request, self._resources = request, resources
-        self._tuning = Tuning(request, resources, tried)
+        self._tuning = (Tuning if request.starts is None else FieldTuning)(request, resources, tried)
         self._engine = self._tuning.engine
         self._final: Result | None = None
         self._now: tuple[Run, Sampling | None] = self._tuning.first, None

@@ -263,7 +263,7 @@ class Batch:
             return None, np.zeros(count), np.zeros(count, bool)
         values = np.moveaxis(flatten_chains(draws.values, 3), 0, 2)
         mixing = stopping.measure(
-            values, stopping.screen(values), self._layout.superchains.max() + 1, self._least_ess
+            values, stopping.screen(values), self._layout.superchains.max() + 1, self._least_ess, count
         )
         mixing = Mixing(*(each.reshape(count, -1) for each in mixing))
         check = stopping.Check(mixing, steps_too_large(info, thin, momentum), are_stuck(info).any(-1))

@@ -37,8 +37,10 @@ class Run(NamedTuple):
         done, first, wanted: The draws of each chain: kept so far, and due at the first and the next check.
         retries: How often divergences have cut the step size, and made the draws so far count as warm-up.
         examined: The signs of trouble that warm-up has already looked into, the last time at window `asked`.
+        priced: The evaluations when a map was last sought for a costly run.
         scouted: Whether the search for other modes has been made.
         remedies: The fallbacks to try next.
+        field, refits: The latest fit of the kernel's `Field`, if it has been fitted again, and their number.
     """
 
     states: State
@@ -54,8 +56,11 @@ class Run(NamedTuple):
     retries: int = 0
     examined: tuple[str, ...] = ()
     asked: int = 0
+    priced: int = 0
     scouted: bool = False
     remedies: tuple[dict[str, Any], ...] = ()
+    field: Any = None
+    refits: int = 0
 
 
 class Engine:

@@ -1,6 +1,7 @@
 """Recognise why HMC is failing, and choose a kernel that is right there."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 import jax
@@ -8,8 +9,8 @@ import numpy as np
 
 from jaxmc.adapt.base import Window
 from jaxmc.base.arguments import namespace
-from jaxmc.base.arrays import share
-from jaxmc.base.module import Array, PyTree
+from jaxmc.base.arrays import flatten_chains, share
+from jaxmc.base.module import Array
 from jaxmc.core.composite import with_target
 from jaxmc.core.kernel import Kernel
 from jaxmc.core.state import State
@@ -19,11 +20,12 @@ from jaxmc.geometry import hierarchy, modes
 from jaxmc.kernels.gibbs import ExactDraw
 from jaxmc.kernels.hmc import HMC
 from jaxmc.kernels.random_walk import RandomWalk
-from jaxmc.kernels.standardised import MAPPED_STEPS, StandardisedHMC
+from jaxmc.kernels.standardised import StandardisedHMC
 from jaxmc.kernels.tempering import ParallelTempering
 from jaxmc.mixing.coupling import elementary
 from jaxmc.results.verdict import EBFMI_LIMIT, FUNNEL_EBFMI, RUNAWAY, broken_gradients
 from jaxmc.sampling.engine import Engine
+from jaxmc.sampling.mapping import Mapper
 from jaxmc.sampling.request import Request
 
 type Remedy = dict[str, Any]
@@ -59,7 +61,7 @@ def changed(request: Request, remedy: Remedy) -> Request:
     given, kind = request.kernel, kinds[remedy["kernel"]]
     options = remedy["options"] | ({"kernel": given} if kind is ParallelTempering else {})
     kernel = kind(given.log_density, args=given.args, constraints=given.constraints, **options)
-    return request.noting(remedy["note"], kernel=kernel, automatic=False)
+    return request.noting(remedy["note"], kernel=kernel, automatic=False, starts=remedy.get("starts"))
 
 
 def strain(window: Window, length: Array) -> tuple[Array, Array]:
@@ -74,7 +76,7 @@ def signs(kernel: Any, ebfmi: float, evaluations: float) -> set[str]:
     """What `strain` shows at almost no cost. HMC may yet succeed if it is only "long" or "strained"."""
     if not isinstance(kernel, HMC):
         return set()
-    most = 0.75 * MAPPED_STEPS if isinstance(kernel, StandardisedHMC) else LONG
+    most = min(0.75 * kernel.hierarchy.most_steps, LONG) if isinstance(kernel, StandardisedHMC) else LONG
     found = {
         "ebfmi": ebfmi < EBFMI_LIMIT,
         "strained": ebfmi < FUNNEL_EBFMI,
@@ -90,11 +92,11 @@ def remedies(
     if not np.abs(window.points).max() < RUNAWAY or window.points.dtype.kind != "f":
         return []
     kernel, states = with_target(tuned, engine.target), engine.backend.fetch(states)
-    return list(_remedies(request, kernel, window, states, kinds, engine.tried.version))
+    return list(_remedies(request, engine, kernel, window, states, kinds))
 
 
 def _remedies(
-    request: Request, kernel: Any, window: Window, states: State, kinds: set[str], version: bytes
+    request: Request, engine: Engine, kernel: Any, window: Window, states: State, kinds: set[str]
 ) -> Iterator[Remedy]:
     names = Names.of_chains(states.free)
 
@@ -113,12 +115,14 @@ def _remedies(
         yield from apart
         return
     if type(kernel) is HMC and not request.patient and kinds - {"slow"}:
-        for found in _hierarchies(
-            kernel, window, states.free, kinds <= {"long", "slow", "strained"}, version
-        ):
-            others = names.listed(np.setdiff1d(np.arange(len(names)), found.latent))
-            note = f"The shape of {names.listed(found.latent)} varies with {others}, so it was standardised."
-            yield using(StandardisedHMC, note, hierarchy=found)
+        for options, starts in _maps(request, engine, kernel, window, states, kinds):
+            latent = options["hierarchy"].latent
+            others = names.listed(np.setdiff1d(np.arange(len(names)), latent))
+            shape = f"varies with {others}" if len(latent) < len(names) else "is that of a sparse field"
+            note = f"The shape of {names.listed(latent)} {shape}, so it was standardised."
+            yield using(StandardisedHMC, note, **options) | {"starts": starts}
+        if kinds == {"costly"}:
+            return
         info = window.info
         is_rough = (
             kernel.step_size < ROUGH_STEP
@@ -134,17 +138,28 @@ def _remedies(
         yield from tempered(plain=False)
 
 
-def _hierarchies(kernel: HMC, window: Window, free: PyTree, only_slow: bool, version: bytes) -> Iterator[Any]:
-    """A run that is only slow is given up for nothing less than a cheap map of most coordinates."""
-    target = Target(kernel.log_density, args=kernel.args, constraints=kernel.constraints)
-    try:
-        curved = hierarchy.from_derivatives(target, window, jax.tree.map(lambda leaf: leaf[0], free), version)
-    except (NotImplementedError, TypeError, ValueError):
-        curved = None  # JAX cannot take third derivatives of every function that has a gradient.
-    # Derivatives find few Gaussian coordinates in a hierarchy of another family.
-    for found in sorted(
-        filter(None, (curved, hierarchy.from_draws(window))), key=lambda each: -len(each.latent)
-    ):
-        is_cheap = not getattr(found, "dense", False) and 2 * len(found.latent) >= window.points.shape[-1]
-        if is_cheap or not only_slow:
-            yield found
+def _maps(
+    request: Request, engine: Engine, kernel: HMC, window: Window, states: State, kinds: set[str]
+) -> list[tuple[dict[str, Any], Any]]:
+    """The fields of each `StandardisedHMC` that is worth trying, best first, and its starts if it has any."""
+    only_slow, size, curved = kinds <= {"long", "slow", "strained"}, window.points.shape[-1], None
+    if kinds != {"costly"}:
+        target = Target(kernel.log_density, args=kernel.args, constraints=kernel.constraints)
+        like = jax.tree.map(lambda leaf: leaf[0], states.free)
+        # JAX cannot take third derivatives of every function that has a gradient.
+        with suppress(NotImplementedError, TypeError, ValueError):
+            curved = hierarchy.from_derivatives(target, window, like, engine.tried.version)
+    # A run that is only slow is given up for nothing less than a cheap map of most coordinates.
+    maps_most = curved is not None and 2 * len(curved.latent) >= size
+    found: list[tuple[dict[str, Any], Any] | None] = []
+    if curved is not None and (not only_slow or (maps_most and not curved.dense)):
+        found.append(({"hierarchy": curved}, None))
+    # Third derivatives say little of a hierarchy that is not Gaussian, and nothing of a black box.
+    if kinds - {"long", "slow"} and not (found and maps_most):
+        points, chains = window.points.reshape(-1, size).astype(float), flatten_chains(states.free)
+        field = Mapper(engine, request.init, request.seed).first(points, chains)
+        lines = None if kinds == {"costly"} else hierarchy.from_draws(window)
+        if lines is not None and (not only_slow or 2 * len(lines.latent) >= size):
+            found.insert(0, ({"hierarchy": lines}, None))
+        found.insert(0, field)
+    return [each for each in found if each]

@@ -27,7 +27,7 @@ def fit(request: Request, resources: Resources) -> Result:
 
     def attempt_at(remedy: fallbacks.Remedy) -> Attempt:
         changed = fallbacks.changed(request, remedy)
-        same = changed.kernel is request.kernel
+        same = changed.kernel is request.kernel or changed.starts is not None
         return Attempt(
             changed, resources, tried if same else trial(changed.kernel, request.init, request.record)
         )

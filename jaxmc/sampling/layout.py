@@ -25,6 +25,9 @@ MOST_CHAINS = 2048
 COPIES = 16
 """At least this many copies of a chain's state are held at once: a window of draws, and their gradients."""
 
+LARGE = 256
+"""One chain with more coordinates than this fills a CPU's vector units, so half as many chains will do."""
+
 LONG_RUN = 4000
 """The ESS from which a CPU gains by 32 chains rather than 16. Each chain pays for its own warm-up."""
 
@@ -68,7 +71,9 @@ def choose_layout(
         halved = num_chains % 4 == 0 and num_chains >= 8 * size + 8
         return Layout(size, num_chains, num_groups or 1 + halved, np.arange(num_chains))
     if num_chains is None:
-        most = (32 if (target_ess or 0) >= LONG_RUN else 16) if on_cpu() else MOST_CHAINS
+        most = (
+            (16 if size <= LARGE else 8) * (1 + ((target_ess or 0) >= LONG_RUN)) if on_cpu() else MOST_CHAINS
+        )
         room = np.divide(CPU_ROOM if on_cpu() else ACCELERATOR_ROOM, (size, work.largest_array)).min()
         num_chains = 2 ** int(np.log2(np.clip(room, LEAST_GROUP, most)))
         num_chains = (

@@ -33,6 +33,7 @@ class Request(NamedTuple):
         automatic: Whether jaxmc chose the kernel, and so may choose another.
         patient: Whether this kernel is to run to the end, whatever its warm-up shows.
         notes: What has been changed since the user's call, and why.
+        starts: Flat points in the kernel's coordinates, where the chains of an earlier kernel have got to.
     """
 
     kernel: Kernel
@@ -47,6 +48,7 @@ class Request(NamedTuple):
     automatic: bool
     patient: bool
     notes: tuple[str, ...] = ()
+    starts: np.ndarray | None = None
 
     @property
     def is_warm(self) -> bool:

@@ -32,7 +32,7 @@ class NoStartError(ValueError):
     """The log density is not finite at any start."""
 
 
-def free_shapes(kernel: Kernel, init: PyTree) -> PyTree:
+def free_shapes(kernel: Target, init: PyTree) -> PyTree:
     """The shapes of a position in free coordinates."""
     return init if kernel.constraints is None else _unconstrain.eval_shape(kernel, init)
 

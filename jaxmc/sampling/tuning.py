@@ -17,6 +17,7 @@ from jaxmc.core.composite import Composite, with_target
 from jaxmc.core.kernel import Kernel
 from jaxmc.core.state import State, empty_info
 from jaxmc.core.tracing import Trial
+from jaxmc.kernels.hmc import HMC
 from jaxmc.kernels.standardised import StandardisedHMC
 from jaxmc.sampling import fallbacks, scouts
 from jaxmc.sampling.engine import ABANDONED, SAMPLING, Engine, Run
@@ -30,6 +31,20 @@ REVIEW = 96
 CAUTION = 0.7
 """A step that proves too large is cut by this factor, which gives about eight times fewer divergences."""
 
+FIRST_LOOK, LOOK_WHILE_CLIMBING = 32, 64
+"""The draws, since the chains arrived or since they started, from which a run's cost is first predicted."""
+
+LOOK_AGAIN, LOOK_SECONDS = 2.5, 0.15
+"""Chains far from the mass may show no field. So one is sought again when the cost of warm-up has grown by
+this factor, and is that many times the cost of a search."""
+
+MAP_SECONDS, MAP_EVALUATIONS = 3.0, 80
+"""A map takes about this long to find and compile, and may do no better than plain HMC at so many gradients
+for each effective draw. A run must be predicted to pass both."""
+
+NUMBER_SECONDS, CALL_SECONDS = 5e-9, 3e-5
+"""Rough costs of a gradient: for each number in it, and at least, if it has a loop or calls Python."""
+
 
 class Tuning:
     """The warm-up of one request.
@@ -42,7 +57,7 @@ class Tuning:
     def __init__(self, request: Request, resources: Resources, tried: Trial) -> None:
         """Disperse the starts while the chunk compiles."""
         self.request, self._resources, backend, kernel = request, resources, resources.backend, request.kernel
-        free, rng = free_shapes(kernel, request.init), np.random.default_rng(request.seed)
+        free, rng = self._free_shapes(), np.random.default_rng(request.seed)
         layout = choose_layout(
             tree_size(free),
             tried,
@@ -60,7 +75,7 @@ class Tuning:
         self.engine = engine = Engine(
             backend, sized(request, free), layout, tried, request.record, words, new
         )
-        blank = blank_states(engine.target, request.init, layout, tried.version)
+        blank = self._blank_states()
         self.moves, self.schedule = (
             with_target(engine.target, None),
             schedule_for(request, engine.target, blank, new),
@@ -68,7 +83,7 @@ class Tuning:
         compiling = [backend.in_background(self._compile, blank)]
         if backend.compiles:
             compiling.append(backend.in_background(self._compile_review, blank))
-        states, self._origin = disperse(engine.target, request.init, layout, tried, request.record, rng)
+        states = self._first_states(rng)
         engine.target.check(states.position)
         self._jumps = scouts.jumps(rng, layout.num_chains, layout.size)
         import_module("scipy.special")  # Tuning needs it, and here it loads while the chunk compiles.
@@ -82,7 +97,11 @@ class Tuning:
         course: Course = backend.fetch(warmup.course)
         if run.steps >= self.schedule.num_steps or self._resources.warmup_is_late():
             return self._end(run, course)
-        if self.request.num_warmup is None and course.ended:
+        if self._is_costly(run, course):
+            run = self._seek_map(run, course)
+            if run.stage == ABANDONED:
+                return run
+        if self.request.num_warmup is None and self._has_settled(course):
             return self._scout(run, course) if self._may_scout(run) else self._end(run, course)
         if (
             (course.windows - run.asked) * self.schedule.new >= REVIEW
@@ -93,10 +112,10 @@ class Tuning:
             run = self._examine(run._replace(asked=int(course.windows)), course, slow=True)
             if run.stage == ABANDONED:
                 return run
-        if course.lacks_rank:
+        if course.lacks_rank and self._is_representative(course):
             warmup = warmup._replace(tuning=metric.with_room(backend.fetch(warmup.tuning)))
 
-        tuned = backend.call(controller.applied, self.schedule, warmup.tuning, self.moves)
+        tuned = backend.call(controller.applied, self.schedule, warmup.tuning, self._moves(run))
         num_draws, thin = map(int, controller.next_counts(self.schedule, course, run.steps))
         steps, counts = run.steps + num_draws * thin, (run.steps, num_draws, thin)
         states, window, offsets, _ = engine.explore(
@@ -114,9 +133,54 @@ class Tuning:
         """For the kept draws, without its target."""
         caution = np.float64(CAUTION**run.retries)
         tuned = self.engine.backend.call(
-            controller.finished, self.schedule, _known(run).tuning, self.moves, caution
+            controller.finished, self.schedule, _known(run).tuning, self._moves(run), caution
         )
         return self.engine.backend.fetch(tuned)
+
+    def _free_shapes(self) -> Any:
+        return free_shapes(self.request.kernel, self.request.init)
+
+    def _blank_states(self) -> State:
+        return blank_states(
+            self.engine.target, self.request.init, self.engine.layout, self.engine.tried.version
+        )
+
+    def _first_states(self, rng: np.random.Generator) -> State:
+        engine, request = self.engine, self.request
+        states, self._origin = disperse(
+            engine.target, request.init, engine.layout, engine.tried, request.record, rng
+        )
+        return states
+
+    def _moves(self, run: Run) -> Kernel:
+        return self.moves
+
+    def _has_settled(self, course: Course) -> bool:
+        return bool(course.ended)
+
+    def _is_representative(self, course: Course) -> bool:
+        """Whether the draws say enough about the target to compile another program for it."""
+        return bool(course.age >= (FIRST_LOOK if course.arrived else LOOK_WHILE_CLIMBING))
+
+    def _is_costly(self, run: Run, course: Course) -> bool:
+        """Whether the run looks long enough to repay a map. It is judged by sizes, so that draws repeat."""
+        request, tried, layout = self.request, self.engine.tried, self.engine.layout
+        may_change = request.automatic and request.is_warm and not request.patient and type(self.moves) is HMC
+        if not (may_change and self._is_representative(course)):
+            return False
+        each = course.evaluations / (self.schedule.new * layout.num_chains) * course.autocorrelation_time
+        seconds = max(
+            NUMBER_SECONDS * (tried.largest_array + 2 * layout.size), CALL_SECONDS * (not tried.fixed_cost)
+        )
+        if run.priced and run.evaluations < LOOK_AGAIN * max(run.priced, LOOK_SECONDS / seconds):
+            return False
+        return bool(each > MAP_EVALUATIONS and each * (request.target_ess or 1000) * seconds > MAP_SECONDS)
+
+    def _seek_map(self, run: Run, course: Course) -> Run:
+        engine, warmup = self.engine, _known(run)
+        history = engine.backend.fetch(warmup.history._replace(memory=None)).last(int(course.length))
+        found = fallbacks.remedies(self.request, engine, self.moves, history, run.states, {"costly"})
+        return _left_for(found, run._replace(priced=run.evaluations))
 
     def _compile(self, blank: State) -> None:
         with np.errstate(all="ignore"):
@@ -159,7 +223,7 @@ class Tuning:
                 plain, states, (run.steps, scouts.STEPS, 1), None, controller.CLIMBING_GAIN
             ).states
 
-        tuned = engine.backend.call(controller.applied, self.schedule, warmup.tuning, self.moves)
+        tuned = engine.backend.call(controller.applied, self.schedule, warmup.tuning, self._moves(run))
         given = run.states, warmup.moments, tuned, self._jumps, self._origin
         states, found = scouts.scout(engine.backend, at, climb, *given)
         evaluations = run.evaluations + scouts.STEPS * scouts.LEAPS * engine.layout.num_chains
@@ -195,7 +259,9 @@ class Tuning:
             )
         if not slow and signs <= set(run.examined):
             return run
-        tuned = backend.fetch(backend.call(controller.applied, self.schedule, warmup.tuning, self.moves))
+        tuned = backend.fetch(
+            backend.call(controller.applied, self.schedule, warmup.tuning, self._moves(run))
+        )
         # The end of the climb lowers E-BFMI too, so a mild sign is checked on new draws.
         if signs - set(run.examined) == {"strained"} and request.num_warmup is None:
             run, history = self.engine.watch(tuned, run, fallbacks.EXAMINED // 2, int(course.thin))
@@ -206,11 +272,15 @@ class Tuning:
         new = signs - set(run.examined) | ({"slow"} if slow else set())
         found = new and fallbacks.remedies(request, self.engine, tuned, history, run.states, new)
         run = run._replace(examined=tuple(sorted(signs.union(run.examined))))
-        if not found:
-            return run
-        # In case they fail. That is no use against modes, where it might even miss one and pass.
-        last_resort = [] if found[0]["kernel"] == "ParallelTempering" else [fallbacks.PERSEVERE]
-        return run._replace(stage=ABANDONED, remedies=(*found, *last_resort))
+        return _left_for(found, run)
+
+
+def _left_for(remedies: Any, run: Run) -> Run:
+    if not remedies:
+        return run
+    # In case they fail. That is no use against modes, where it might even miss one and pass.
+    last_resort = [] if remedies[0]["kernel"] == "ParallelTempering" else [fallbacks.PERSEVERE]
+    return run._replace(stage=ABANDONED, remedies=(*remedies, *last_resort))
 
 
 def sized(request: Request, free: Any) -> Kernel:
@@ -228,7 +298,14 @@ def schedule_for(
     like = jax.tree.map(lambda leaf: leaf[None], controller.seen(kernel, states, empty_info(states)))
     planned, steps = (request.target_ess or 0) / count, UNLIMITED if steps is None else steps
     return Schedule.of(
-        adapter, like, count, new, most, num_steps=np.int32(steps), planned=np.float64(planned)
+        adapter,
+        like,
+        count,
+        new,
+        most,
+        num_steps=np.int32(steps),
+        planned=np.float64(planned),
+        may_grow=request.starts is None,
     )
 
 

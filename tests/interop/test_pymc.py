@@ -61,9 +61,9 @@ def test_arviz_works_on_it(result):
 def test_new_data_compile_nothing_and_change_no_earlier_result(result, compilations):
     data = dataset(1)
     with pymc_model(*data):
-        first = sample_pymc(**OPTIONS)
+        first = sample_pymc(num_warmup=96, **OPTIONS)  # Too short for a change of kernel, which compiles.
         pm.set_data({"readings": data[2] + 1})
-        second = sample_pymc(**OPTIONS)
+        second = sample_pymc(num_warmup=96, **OPTIONS)
     assert not compilations
     assert second.draws["level"].mean() - first.draws["level"].mean() == pytest.approx(1, abs=0.03)
     found = first.annotations["log_likelihood"](first.draws)["y"]
