@@ -15,8 +15,9 @@ MOST_TIES, PICKS = 24, 2
 WEAKEST_TIE = 0.05
 """Smaller partial correlations are left out."""
 
-DENSE_TERMS = 4
-"""The rank of the part that all rows share, such as a soft sum-to-zero constraint."""
+DENSE_TERMS, LEAST_SHARE = 4, 0.1
+"""The most terms that many rows share, such as a soft sum-to-zero constraint, and the share of the residuals
+that each must explain."""
 
 BLOCK_NUMBERS = 2**21
 """Rows are worked on in blocks of about this many numbers."""
@@ -87,6 +88,9 @@ def search(probes: Probes) -> Hessian:
         rows = rows[spread[rows] > WEAKEST_TIE * count**0.5 * root[rows] * np.quantile(root, 0.05)]
         for block in _blocks(rows, size):
             scores = abs(noise[block].astype(np.float32) @ signs)
+            np.put_along_axis(
+                scores, np.where(hessian.ties[block] < 0, block[:, None], hessian.ties[block]), 0, 1
+            )
             for pick in range(PICKS):
                 best = np.arange(len(block)), scores.argmax(1)
                 bar = np.maximum(
@@ -118,7 +122,8 @@ def _common(residuals: np.ndarray) -> np.ndarray:
     """No few rows may make a term of their own, so large ones are scaled down."""
     norms = np.sqrt((residuals**2).sum(1, keepdims=True))
     rows = residuals / (np.maximum(norms, np.quantile(norms, 0.9)) + 1e-100)
-    return np.linalg.eigh(rows.T @ rows).eigenvectors[:, -DENSE_TERMS:]
+    values, vectors = np.linalg.eigh(rows.T @ rows)
+    return (vectors * (values > LEAST_SHARE * values.sum()))[:, -DENSE_TERMS:]
 
 
 def _blocks(rows: np.ndarray, width: int) -> list[np.ndarray]:

@@ -1,0 +1,71 @@
+"""Gradients that `sample_stan` takes to an ESS of 2,000, with warm-up and abandoned kernels."""
+
+import argparse
+import json
+import time
+import warnings
+import zipfile
+from pathlib import Path
+
+import jax
+import stanli
+from timing import print_row
+
+import jaxmc
+
+POSTERIORS = [
+    "GLMM_Poisson_data-GLMM_Poisson_model",
+    "Mh_data-Mh_model",
+    "arK-arK",
+    "bball_drive_event_0-hmm_drive_0",
+    "butterfly-multi_occupancy",
+    "diamonds-diamonds",
+    "eight_schools-eight_schools_centered",
+    "gp_pois_regr-gp_pois_regr",
+    "hudson_lynx_hare-lotka_volterra",
+    "irt_2pl-irt_2pl",
+    "loss_curves-losscurve_sislob",
+    "mcycle_splines-accel_splines",
+    "pilots-pilots",
+    "radon_all-radon_variable_intercept_slope_centered",
+    "radon_mn-radon_hierarchical_intercept_noncentered",
+    "seeds_data-seeds_centered_model",
+    "uk_drivers-state_space_stochastic_level_stochastic_seasonal",
+]
+
+
+class Counted:
+    """A model that stops a run once it has given too many gradients."""
+
+    def __init__(self, model, most):
+        self.model, self.most, self.count = model, most, 0
+
+    def __getattr__(self, name):
+        return getattr(self.model, name)
+
+    def log_density_gradient(self, point, out):
+        self.count += 1
+        if self.count > self.most:
+            raise TimeoutError
+        return self.model.log_density_gradient(point, out=out)
+
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("posteriordb", type=Path, help="a clone of github.com/stan-dev/posteriordb")
+parser.add_argument("--only", nargs="+", default=POSTERIORS)
+parser.add_argument("--most", type=float, default=3e6, help="the gradients at which a run is stopped")
+options = parser.parse_args()
+warnings.simplefilter("ignore")
+print_row("Posterior", "Coordinates", "Kernel", "Gradients", "Seconds", header=True)
+for name in options.only:
+    base, (data, program) = options.posteriordb / "posterior_database", name.split("-")
+    with zipfile.ZipFile(base / f"data/data/{data}.json.zip") as archive:
+        values = json.loads(archive.read(f"{data}.json"))
+    began = time.perf_counter()
+    model = Counted(stanli.bridgestan_model(base / f"models/stan/{program}.stan", data=values), options.most)
+    try:
+        result = jaxmc.sample_stan(model, key=jax.random.key(0), target_ess=2000, progress=False)
+        outcome = type(result.kernel).__name__ + ", not converged" * (not result.converged)
+    except TimeoutError:
+        outcome = "Stopped"
+    print_row(program, model.param_unc_num(), outcome, f"{model.count:,}", time.perf_counter() - began)
