@@ -97,9 +97,11 @@ def from_draws(window: Window) -> Regressed | None:
     sizes = np.log(abs(gradients) + 1e-30)
     standard, sizes = _standard(points), np.maximum(sizes, np.quantile(sizes, 0.02, axis=0))
     ties = np.nan_to_num(standard.T @ _standard(sizes) / len(points)) * (1 - np.eye(points.shape[1]))
+    # Among many pairs, and from few draws, some correlate by chance.
+    steep = max(STEEP, 3 * np.sqrt(np.log(points.shape[1]) / len(points)))
     parents: list[Any] = []
     children = np.zeros(len(ties), bool)
-    while len(parents) < MOST_PARENTS and (strengths := np.where(abs(ties) > STEEP, ties**2, 0)).any():
+    while len(parents) < MOST_PARENTS and (strengths := np.where(abs(ties) > steep, ties**2, 0)).any():
         parents.append(parent := np.argmax(strengths.sum(1)))
         children |= strengths[parent] > 0
         ties[:, children], ties[children], ties[parent], ties[:, parent] = 0, 0, 0, 0

@@ -101,7 +101,13 @@ class _Program:
     def constrain(self, points: np.ndarray) -> np.ndarray:
         values = np.empty((len(points), len(self.names)))
         for point, row in zip(points, values, strict=True):
-            self.model.param_constrain(point, out=row)
+            try:
+                self.model.param_constrain(point, out=row)
+            except (
+                RuntimeError
+            ) as error:  # stanli runs the later blocks even here, and they may fail in warm-up.
+                self.reject(error)
+                row[:] = np.nan
         return values
 
     def start(self, init: Mapping[str, Any] | None) -> Named:

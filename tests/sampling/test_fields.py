@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 import jaxmc
 from jaxmc.geometry import field
+from jaxmc.geometry.hierarchy import from_draws
 from jaxmc.results.mixing import measure, screen
 from jaxmc.sampling import recorder
 from tests.storage.test_storage import assert_same, interrupt_at
@@ -140,3 +141,8 @@ def test_many_quantities_pass_by_chance_and_one_bad_chain_does_not():
     assert jaxmc.rhat(draws).max() > 1.01 and measure(draws, screen(draws), 8, 400).shortfall.max() < 1
     draws[3, :, 7] += 0.8 * draws.std()
     assert np.flatnonzero(measure(draws, screen(draws), 8, 400).shortfall > 1).tolist() == [7]
+
+
+def test_chance_correlations_among_many_coordinates_are_no_hierarchy():
+    points = np.random.default_rng(0).logistic(size=(24, 8, 1000))
+    assert from_draws(jaxmc.Window(points, -np.tanh(points / 2), None, None)) is None
