@@ -53,7 +53,7 @@ def sample_stan(
 
     def keep(position: Named) -> Any:
         values = constrain(flat(position))
-        parameters = {name: values[places] for name, places in _places(names).items()}
+        parameters = {name: values[places] for name, places in program.places.items()}
         return parameters if record is None else record(parameters)
 
     # The digest ties a checkpoint to the program and its data.
@@ -77,7 +77,7 @@ class _Program:
     """A model with BridgeStan's interface, on rows of unconstrained points.
 
     Attributes:
-        names: Those of the parameters' entries.
+        names, places: Those of the parameters' entries, and each parameter's columns among them.
         free: The number of unconstrained coordinates of each parameter.
         complaint: Why Stan last rejected a point.
     """
@@ -87,6 +87,7 @@ class _Program:
         if not model.param_unc_num():
             raise ValueError("The program has no parameter, so there is nothing to sample.")
         self.names, self.free = model.param_names(), Counter(map(_stem, model.param_unc_names()))
+        self.places = _places(self.names)
 
     def evaluate(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         values, gradients = np.empty(len(points)), np.empty(points.shape)
@@ -103,18 +104,17 @@ class _Program:
         for point, row in zip(points, values, strict=True):
             try:
                 self.model.param_constrain(point, out=row)
-            except (
-                RuntimeError
-            ) as error:  # stanli runs the later blocks even here, and they may fail in warm-up.
+            except RuntimeError as error:
+                # stanli runs the later blocks even here, and they may fail in warm-up.
                 self.reject(error)
                 row[:] = np.nan
         return values
 
     def start(self, init: Mapping[str, Any] | None) -> Named:
-        point = np.zeros(self.free.total())
+        point, places = np.zeros(self.free.total()), self.places
         if init is not None:
-            check_names("init", init, _places(self.names))
-            values, places = self.model.param_constrain(point), _places(self.names)
+            check_names("init", init, places)
+            values = self.model.param_constrain(point)
             for name, value in init.items():
                 if np.shape(value) != places[name].shape:
                     raise ValueError(
@@ -125,7 +125,7 @@ class _Program:
                 point = self.model.param_unconstrain(values)
             except RuntimeError as error:
                 raise ValueError(f"init does not fit the program. Stan said: {error}") from None
-        pieces, places = np.split(point, np.cumsum(list(self.free.values()))[:-1]), _places(self.names)
+        pieces = np.split(point, np.cumsum(list(self.free.values()))[:-1])
         return {
             name: x[0] if name in places and not places[name].ndim else x
             for name, x in zip(self.free, pieces, strict=True)
@@ -174,7 +174,7 @@ def _completed(result: Result, program: _Program) -> Result:
     """With the transformed parameters and generated quantities. Each chain has its own random numbers."""
     model, (num_chains, length) = program.model, result.log_density.shape
     names = model.param_names(include_tp=True, include_gq=True)
-    draws = {name: result.draws[name] for name in _places(program.names)}
+    draws = {name: result.draws[name] for name in program.places}
     if len(names) > len(program.names):
         remedy = "Choose what to keep with record=."
         check_fits(
@@ -183,7 +183,7 @@ def _completed(result: Result, program: _Program) -> Result:
             remedy,
         )
         table = np.empty((num_chains, length, len(names)))
-        for name, places in _places(program.names).items():
+        for name, places in program.places.items():
             table[..., places] = draws[name]
         seeds = np.random.default_rng(result.words[0]).integers(2**32, size=(num_chains,))
         for chain, seed in zip(table, seeds, strict=True):

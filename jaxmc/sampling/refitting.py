@@ -18,7 +18,7 @@ from jaxmc.geometry.field import is_outgrown
 from jaxmc.kernels.standardised import StandardisedHMC
 from jaxmc.sampling.engine import ABANDONED, Run
 from jaxmc.sampling.mapping import Mapper
-from jaxmc.sampling.starts import free_shapes, is_valid
+from jaxmc.sampling.starts import free_shapes, is_valid, zeros
 from jaxmc.sampling.tuning import Tuning
 
 LEAST_DRAWS = 72
@@ -69,12 +69,12 @@ class FieldTuning(Tuning):
     def _free_shapes(self) -> PyTree:
         kernel = self.request.kernel
         free = free_shapes(Target(kernel.log_density, constraints=kernel.constraints), self.request.init)
-        self._like = _zeros(free)
+        self._like = zeros(free)
         return free
 
     def _blank_states(self) -> State:
         engine = self.engine
-        return _zeros(
+        return zeros(
             _states.eval_shape(engine.target, self._like, self.request.starts, engine.tried.version)[0]
         )
 
@@ -92,10 +92,6 @@ class FieldTuning(Tuning):
         return jax.device_get(
             _states(kernel, self._like, np.asarray(points, float), self.engine.tried.version)
         )
-
-
-def _zeros(shapes: PyTree) -> PyTree:
-    return jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), shapes)
 
 
 @partial(jax.jit, static_argnums=3)

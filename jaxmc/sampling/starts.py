@@ -40,6 +40,11 @@ def free_shapes(kernel: Target, init: PyTree) -> PyTree:
 def blank_states(kernel: Kernel, init: PyTree, layout: Layout, version: bytes) -> State:
     """Zeros, in the shapes of the states that `disperse` returns."""
     shapes, _ = evaluate.eval_shape(kernel, init, np.zeros((layout.num_chains, layout.size)), version)
+    return zeros(shapes)
+
+
+def zeros(shapes: PyTree) -> PyTree:
+    """NumPy arrays with the shapes and dtypes of these leaves."""
     return jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), shapes)
 
 

@@ -22,7 +22,7 @@ from jaxmc.kernels.standardised import StandardisedHMC
 from jaxmc.sampling import fallbacks, scouts
 from jaxmc.sampling.engine import ABANDONED, SAMPLING, Engine, Run
 from jaxmc.sampling.layout import choose_layout
-from jaxmc.sampling.request import Request, Resources
+from jaxmc.sampling.request import DEFAULT_ESS, Request, Resources
 from jaxmc.sampling.starts import blank_states, disperse, evaluate, free_shapes
 
 REVIEW = 96
@@ -174,7 +174,9 @@ class Tuning:
         )
         if run.priced and run.evaluations < LOOK_AGAIN * max(run.priced, LOOK_SECONDS / seconds):
             return False
-        return bool(each > MAP_EVALUATIONS and each * (request.target_ess or 1000) * seconds > MAP_SECONDS)
+        return bool(
+            each > MAP_EVALUATIONS and each * (request.target_ess or DEFAULT_ESS) * seconds > MAP_SECONDS
+        )
 
     def _seek_map(self, run: Run, course: Course) -> Run:
         engine, warmup = self.engine, _known(run)
