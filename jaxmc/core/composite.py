@@ -11,14 +11,14 @@ from jaxmc.core.state import Info, State, empty_info, typed
 from jaxmc.core.target import Target
 
 
-def unaimed(position: PyTree, *args: Any) -> Any:
+def no_density(position: PyTree, *args: Any) -> Any:
     """The log density that a part holds between moves, so that it keeps no second copy of the data."""
     raise TypeError("This kernel is a part of another. Give it a target with replace(log_density=...).")
 
 
 def with_target[K: Kernel](kernel: K, target: Target | None) -> K:
     """`kernel` with the log density, args and constraints of `target`, or with none. Nothing is checked."""
-    other, copied = target or Target(unaimed), copy.copy(kernel)
+    other, copied = target or Target(no_density), copy.copy(kernel)
     copied._set(log_density=other.log_density, args=other.args, constraints=other.constraints)
     return copied
 
@@ -86,7 +86,7 @@ class Composite(Kernel):
         )
 
     def aimed(self, target: Target, adapt: Callable[[Any], Any] | None = None) -> Self:
-        parts = [part.aimed(Target(unaimed), adapt) for part in self.parts]
+        parts = [part.aimed(Target(no_density), adapt) for part in self.parts]
         return super().aimed(target).with_parts(parts)
 
     def adopt(self, name: str, parts: Sequence[Any]) -> tuple[Kernel, ...]:
@@ -103,7 +103,7 @@ class Composite(Kernel):
                 raise TypeError(f"{type(part).__name__} cannot be a part of another kernel.")
             self._set(args=self.args or part.args)
             self._set(constraints=part.constraints if self.constraints is None else self.constraints)
-            kernels.append(part.replace(log_density=unaimed, args=(), constraints=None))
+            kernels.append(part.replace(log_density=no_density, args=(), constraints=None))
         if not kernels:
             raise ValueError(f"{name} must hold at least one kernel.")
         return tuple(kernels)

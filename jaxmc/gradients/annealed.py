@@ -14,7 +14,7 @@ from jax.flatten_util import ravel_pytree
 from jaxmc.base import arguments
 from jaxmc.base.module import Array, Module, PyTree
 from jaxmc.core.bridge import Gaussian, at_temperature, between
-from jaxmc.core.composite import unaimed
+from jaxmc.core.composite import no_density
 from jaxmc.core.integrator import integrate
 from jaxmc.core.metrics import DiagonalMetric
 from jaxmc.core.noise import scramble, step_key
@@ -55,7 +55,7 @@ class AnnealingPath(Module):
         """A first guess: a standard normal in unconstrained coordinates, centred at a position on your
         scale."""
         zeros = jnp.zeros(arguments.count("num_steps", num_steps))
-        kernel = MALA(unaimed, constraints=constraints)
+        kernel = MALA(no_density, constraints=constraints)
         centre = jax.tree.map(jnp.asarray, kernel.unconstrain(kernel.as_arrays("position", position)))
         log_width = jax.tree.map(jnp.zeros_like, centre)
         return cls(centre, log_width, zeros + jnp.log(FIRST_STEP), zeros, zeros[0] + FIRST_PERSISTENCE)

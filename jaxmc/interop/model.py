@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmc.base import arguments
-from jaxmc.core.composite import unaimed
+from jaxmc.core.composite import no_density
 from jaxmc.functions.precision import snapshot
 from jaxmc.interop.enumeration.blocks import block_for
 from jaxmc.interop.enumeration.summing import AUXILIARY, Summed, summed_out
@@ -216,7 +216,7 @@ def _listed(given: Any) -> Any:
     """An entry of `discrete=`: an update as it is, or a list of values."""
     if callable(given):
         return given
-    values = Categorical(unaimed, given).values
+    values = Categorical(no_density, given).values
     if not all(isinstance(each, numbers.Integral) or each.is_integer() for each in values):
         raise ValueError(f"discrete must list whole numbers, but has {given!r}.")
     return tuple(map(int, values))

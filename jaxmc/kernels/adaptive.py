@@ -11,7 +11,7 @@ from jaxmc.adapt.metric import UnfittedDiagonal
 from jaxmc.adapt.parts import adapter_of
 from jaxmc.base.arrays import when
 from jaxmc.base.module import PyTree
-from jaxmc.core.composite import unaimed
+from jaxmc.core.composite import no_density
 from jaxmc.core.driver import advance, put_rows, room
 from jaxmc.core.kernel import Kernel
 from jaxmc.core.metrics import Metric
@@ -56,7 +56,7 @@ class Adaptive(Kernel):
                 )
             kernel = jax.tree.map(
                 lambda node: UnfittedDiagonal() if type(node) is Metric else node,
-                given.replace(log_density=unaimed, args=(), constraints=None),
+                given.replace(log_density=no_density, args=(), constraints=None),
                 is_leaf=lambda node: isinstance(node, Metric),
             )
             self._set(kernel=kernel, log_density=given.log_density, args=self.args or given.args)

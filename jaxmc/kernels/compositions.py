@@ -26,7 +26,7 @@ class Sequential(Composite):
         """The parts to move in one step, for all chains. None means each in turn."""
         raise NotImplementedError
 
-    def aim(self, index: int, state: State) -> Kernel:
+    def for_part(self, index: int, state: State) -> Kernel:
         """A part, with its target."""
         return self.parts[index].aimed(self)
 
@@ -40,7 +40,7 @@ class Sequential(Composite):
 
     def evaluate(self, free: PyTree) -> State:
         state = super().evaluate(free)
-        parts = [self.aim(index, state) for index in range(len(self.parts))]
+        parts = [self.for_part(index, state) for index in range(len(self.parts))]
         entered = (part.evaluate(self.enter(index, part, state).free) for index, part in enumerate(parts))
         reports = tuple(map(Report.at, entered))
         refused = jnp.isnan(jnp.array([report.state.log_density for report in reports])).any()
@@ -82,7 +82,7 @@ class Sequential(Composite):
 
     def open(self, index: int, state: State) -> tuple[Kernel, State]:
         """A part, with its target, and the state that it moves from."""
-        part = self.aim(index, state)
+        part = self.for_part(index, state)
         start = self.enter(index, part, state)
         # Other moves have made its last gradient stale.
         return part, part.evaluate(start.free) if part.uses_gradient else start

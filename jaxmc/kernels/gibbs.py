@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from jaxmc.base import arguments
 from jaxmc.base.module import Module, PyTree, Scalar, static
-from jaxmc.core.composite import Report, is_class, unaimed
+from jaxmc.core.composite import Report, is_class, no_density
 from jaxmc.core.kernel import Kernel
 from jaxmc.core.noise import Noise
 from jaxmc.core.state import Info, State, typed
@@ -59,7 +59,7 @@ class Gibbs(InTurn):
             if own is not None:
                 raise ValueError(f"Give constraints to Gibbs, and not to the kernel of block {name!r}.")
             is_draw = callable(update) and not isinstance(update, Kernel) and not is_class(update)
-            updates.append(ExactDraw(unaimed, update) if is_draw else update)
+            updates.append(ExactDraw(no_density, update) if is_draw else update)
         self._set(blocks=Blocks(tuple(self.blocks), self.adopt("blocks", updates)))
 
     @property
@@ -73,14 +73,14 @@ class Gibbs(InTurn):
         name = self.blocks.names[index]
         return {each: position[each] for each in name} if isinstance(name, tuple) else position[name]
 
-    def aim(self, index: int, state: State) -> Kernel:
+    def for_part(self, index: int, state: State) -> Kernel:
         name, constraints, jacobian = self.blocks.names[index], None, None
         if self.constraints is not None:
             structure: Any = jax.tree.structure(state.position)
             listed = self.block(index, structure.unflatten(self.constraint_list(state.position)))
             constraints = listed if jax.tree.leaves(listed, _is_module) else None
             # With the other blocks' Jacobian, a part's log density is the whole one, and needs no conversion.
-            own = Target(unaimed, constraints=constraints).constrain(self.block(index, state.free))[1]
+            own = Target(no_density, constraints=constraints).constrain(self.block(index, state.free))[1]
             jacobian = self.constrain(state.free)[1] - own
         conditional = Given(self.log_density, name, state.position, jacobian)
         target = Target(conditional, args=self.args, constraints=constraints)
@@ -120,7 +120,7 @@ class Gibbs(InTurn):
         first = jax.tree.map(lambda leaf: leaf[0], positions)
         state = self.state_at(self.unconstrain(first), jnp.zeros(()))
         for index in range(len(self.parts)):
-            self.aim(index, state).check(self.block(index, positions))
+            self.for_part(index, state).check(self.block(index, positions))
 
     def _blockwise(self, function: Callable[..., PyTree], *trees: PyTree) -> PyTree:
         result = trees[0]
@@ -148,7 +148,7 @@ class ExactDraw(Kernel):
     conditional: Callable[..., PyTree]
 
     def aimed(self, target: Target, adapt: Callable[[Any], Any] | None = None) -> Self:
-        if adapt is not None and not isinstance(adapt(unaimed), Given):
+        if adapt is not None and not isinstance(adapt(no_density), Given):
             raise ValueError(
                 "An exact conditional draw is not exact at other temperatures. Give that block a kernel."
             )

@@ -146,7 +146,7 @@ class Coupling:
         moved = self.step((ours, theirs), within, key)
         around = self.surroundings(pair, moved)
         first = kernels[0].close(index, ours, pair.first, moved.first)
-        second = kernels[1].close(index, kernels[1].aim(index, around), around, moved.second)
+        second = kernels[1].close(index, kernels[1].for_part(index, around), around, moved.second)
         return Pair(first, second, moved.ledger)
 
     def surroundings(self, whole: Pair, part: Pair) -> State:

@@ -17,7 +17,7 @@ from jaxmc.base.arrays import flatten_chains
 from jaxmc.base.host import is_tracing
 from jaxmc.base.memory import check_fits
 from jaxmc.base.module import Array, Module, PyTree
-from jaxmc.core.composite import unaimed
+from jaxmc.core.composite import no_density
 from jaxmc.core.kernel import Kernel, is_users
 from jaxmc.core.noise import step_key
 from jaxmc.core.run import with_chain_axis
@@ -257,7 +257,7 @@ def _holds_functions(node: Any) -> bool:
         return any(
             map(_holds_functions, jax.tree.leaves(vars(node), lambda x: callable(x) or isinstance(x, Module)))
         )
-    return isinstance(node, Module) or (callable(node) and node is not unaimed)
+    return isinstance(node, Module) or (callable(node) and node is not no_density)
 
 
 def _row(tree: PyTree, index: Any) -> PyTree:

@@ -162,7 +162,7 @@ def make_request(
             "Pass discrete= or kernel=, not both. To choose the moves of a mixed model, use jaxmc.Gibbs."
         )
     target = Target(log_density, args=args, constraints=constraints)
-    chosen = snapshot(_chosen(HMC, target, init, discrete) if kernel is None else _aimed(kernel, target))
+    chosen = snapshot(_chosen(HMC, target, init, discrete) if kernel is None else _retargeted(kernel, target))
     prior, starts = (starts, None) if isinstance(starts, Prior) else (None, starts)
     if starts is not None:
         starts, num_chains = _checked_starts(chosen, init, starts, num_chains)
@@ -224,14 +224,14 @@ def _chosen(continuous: type[Kernel], target: Target, init: PyTree, discrete: An
             "For a dictionary init, and only then, discrete maps names to values: discrete={'z': 3}."
         )
     if not isinstance(discrete, Mapping):
-        return _aimed(block(discrete), target)
+        return _retargeted(block(discrete), target)
     blocks: dict[Any, Any] = {name: block(values) for name, values in discrete.items()}
     if rest := tuple(name for name in init if name not in discrete):
         blocks[rest] = continuous
     return Gibbs(target.log_density, blocks, args=target.args, constraints=target.constraints)
 
 
-def _aimed(kernel: Any, target: Target) -> Kernel:
+def _retargeted(kernel: Any, target: Target) -> Kernel:
     if is_class(kernel):
         kernel = kernel(target.log_density)
     if not isinstance(kernel, Kernel):

@@ -20,7 +20,7 @@ from jaxmc.base.host import serial_blas
 from jaxmc.base.memory import check_fits
 from jaxmc.base.module import PyTree
 from jaxmc.core.bridge import at_temperature, between, bridge
-from jaxmc.core.composite import Composite, unaimed
+from jaxmc.core.composite import Composite, no_density
 from jaxmc.core.kernel import Kernel
 from jaxmc.core.noise import chain_keys
 from jaxmc.core.posterior import Posterior
@@ -195,9 +195,9 @@ def temper(path: Posterior, free: PyTree, kernel: Kernel | None, rng: np.random.
     """Carry draws of the base of a path to its end, in unconstrained coordinates."""
     if kernel is None:
         try:  # As a part, HMC is tuned to the shape within a mode, and not to the distance between modes.
-            return temper(path, free, Cycle(unaimed, [HMC]), rng)
+            return temper(path, free, Cycle(no_density, [HMC]), rng)
         except NotDifferentiableError:
-            return temper(path, free, RandomWalk(unaimed), rng)
+            return temper(path, free, RandomWalk(no_density), rng)
     if not isinstance(kernel, Kernel) or kernel.ensemble or not kernel.exact:
         raise TypeError(
             "kernel must be an exact kernel for single chains, such as jaxmc.HMC(log_density), "
@@ -223,7 +223,7 @@ def _temper(
     path: Posterior, free: PyTree, kernel: Kernel, rng: np.random.Generator, backend: Backend
 ) -> Outcome:
     one, count = jax.tree.map(lambda leaf: leaf[0], free), len(jax.tree.leaves(free)[0])
-    moves = kernel.aimed(Target(unaimed))
+    moves = kernel.aimed(Target(no_density))
     moves = moves.sized(one) if isinstance(moves, Composite) else moves
     work = trial(first := at_temperature(moves, path, 0.5), one, None)
     work.check_indices(first, free, None)

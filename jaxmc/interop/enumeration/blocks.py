@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
 
-from jaxmc.core.composite import unaimed
+from jaxmc.core.composite import no_density
 from jaxmc.functions.program import compiled
 from jaxmc.interop.enumeration.factors import FactorGraph
 from jaxmc.interop.enumeration.ordering import neighbours
@@ -32,13 +32,13 @@ def block_for(density: Bound, init: Named, name: str, values: Sequence[Any] | No
     colouring = _colouring(density, init, name) if init[name].size > 1 else None
     start = init[name]
     if values is None:
-        kernel: Any = IntegerWalk(unaimed, colouring=colouring, num_sweeps=SWEEPS)
+        kernel: Any = IntegerWalk(no_density, colouring=colouring, num_sweeps=SWEEPS)
         candidates = np.add.outer(_JUMPS, start)
     else:
         kernel = (
-            ChromaticGibbs(unaimed, values, colouring=colouring)
+            ChromaticGibbs(no_density, values, colouring=colouring)
             if colouring
-            else Categorical(unaimed, values)
+            else Categorical(no_density, values)
         )
         start = np.where(np.isin(start, values), start, values[0])
         candidates = np.stack([start, *(np.full(start.shape, value) for value in values[: len(_JUMPS)])])
