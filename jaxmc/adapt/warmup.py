@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxmc.adapt import controller
-from jaxmc.adapt.base import Adapter, Window
+from jaxmc.adapt.base import Adapter
 from jaxmc.adapt.controller import Schedule
 from jaxmc.adapt.parts import adapter_of
 from jaxmc.base import arguments
@@ -21,6 +21,7 @@ from jaxmc.core.kernel import Kernel
 from jaxmc.core.noise import for_each_shard, scramble
 from jaxmc.core.per_chain import differs_by_chain
 from jaxmc.core.run import start
+from jaxmc.core.stacking import Stacked, stacked
 from jaxmc.core.state import Info, State, empty_info
 from jaxmc.functions.precision import entry
 from jaxmc.functions.user_code import faithfully
@@ -75,23 +76,20 @@ def explore(
     gain: Array,
     store: PyTree = None,
     write: Callable[[PyTree, State, Info, Array], PyTree] = lambda store, *_: store,
-) -> tuple[State, Window, Array, PyTree]:
-    """`fill`, which also returns the last `new` draws as a window."""
+) -> tuple[State, Stacked, Array, PyTree]:
+    """`fill`, which also returns the last `new` draws as a stacked `Window`."""
+
+    def seen(states: State, info: Info) -> Stacked:
+        return stacked(controller.seen(kernel, states, info), states.log_density)
 
     def write_both(both: PyTree, states: State, info: Info, row: Array) -> PyTree:
         place = jnp.maximum(row + new - counts[1], 0)
         place = jnp.where(row < 0, -1, place) if jnp.ndim(row) else place
-        window = put_rows(both[0], controller.seen(kernel, states, info), place)
-        return window, write(both[1], states, info, row)
+        return put_rows(both[0], seen(states, info), place), write(both[1], states, info, row)
 
-    both = empty_window(kernel, states, new), store
+    both = room(seen(states, empty_info(states)), new), store
     states, (window, store), offsets = fill(kernel, states, words, counts, both, write_both, offsets, gain)
     return states, window, offsets, store
-
-
-def empty_window(kernel: Kernel, states: State, new: int) -> Window:
-    """Room for `new` draws."""
-    return room(controller.seen(kernel, states, empty_info(states)), new)
 
 
 @partial(jax.jit, static_argnums=(0, 1, 2))
@@ -125,7 +123,7 @@ def _warmup(
     everyone = gathered(states)
     new, like = (
         controller.draws_in_window(len(everyone.log_density), num_steps),
-        empty_window(kernel, everyone, 1),
+        room(controller.seen(kernel, everyone, empty_info(everyone)), 1),
     )
     # Under vmap, fits stay in step unless they thin. Moves with gradients seldom need to.
     options = {
@@ -149,7 +147,7 @@ def _warmup(
             tuned, states, words, (steps, num_draws, thin), new, offsets, gain
         )
         steps += num_draws * thin
-        given = gathered(states), gathered(window, 1), gathered(offsets)
+        given = gathered(states), gathered(window.unstacked(), 1), gathered(offsets)
         learned, states = controller.review(schedule, learned, tuned, *given, steps)
         return cast_like(carry, (steps, own(states), learned))
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.custom_batching import custom_vmap
+from jax.experimental.xla_metadata import xla_metadata_call
 
 from jaxmc.base.arrays import sharded_axes
 from jaxmc.base.module import PyTree, Scalar
@@ -141,24 +141,10 @@ def _sine(angle: jax.Array) -> jax.Array:
 
 def _whole(generate: Callable[[jax.Array], PyTree]) -> Callable[[jax.Array], PyTree]:
     """On a CPU, XLA copies a generator into everything that uses its numbers, and drops an optimization
-    barrier before doing so. A branch that it cannot decide keeps the generator whole, under vmap too."""
-
-    def once(key: jax.Array) -> jax.Array:
-        word, like = jax.random.key_data(key).ravel()[0], jax.eval_shape(generate, key)
-        return jax.lax.cond(
-            word * (word + 1) % 2 == 0,
-            lambda: generate(key),
-            lambda: jax.tree.map(lambda leaf: jnp.full(leaf.shape, word, leaf.dtype), like),
-        )
-
-    whole = custom_vmap(lambda key: jax.lax.platform_dependent(key, cpu=once, default=generate))
-
-    @whole.def_vmap
-    def batched(size: int, mapped: Any, keys: jax.Array) -> tuple[PyTree, PyTree]:
-        made = _whole(jax.vmap(generate))(keys)
-        return made, jax.tree.map(lambda _: True, made)
-
-    return whole
+    barrier before doing so. A call that is not inlined keeps the generator whole."""
+    return partial(
+        jax.lax.platform_dependent, cpu=xla_metadata_call(generate, inlineable=False), default=generate
+    )
 
 
 def counted_key(words: jax.Array, count: Scalar) -> jax.Array:

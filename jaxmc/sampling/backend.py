@@ -76,7 +76,7 @@ class Backend:
     def compile(self, program: Program, kernel: Kernel, states: State, orders: Orders) -> Output:
         """Compile a chunk, with orders for no draws. Only the shapes of the output mean anything."""
         own = slice(len(states.log_density) // len(orders.words))
-        return self._group(program, kernel, _taken(states, own), orders, 0, own)
+        return jax.device_get(self._group(program, kernel, _taken(states, own), orders, 0, own)).unstacked()
 
     def explore(self, program: Program, kernel: Kernel, states: State, orders: Orders) -> Output:
         """One chunk of all the chains, without its `draws`."""
@@ -91,7 +91,7 @@ class Backend:
         made = self._each_group(orders, finish if threads > 1 else start, threads)
         states, windows, offsets = zip(*jax.tree.map(np.asarray, made), strict=True)  # type: ignore[assignment]
         self._window_seconds = time.perf_counter() - began
-        return Output(_joined(states, 0), _joined(windows, 1), np.concatenate(offsets), None)
+        return Output(_joined(states, 0), _joined(windows, 1).unstacked(), np.concatenate(offsets), None)
 
     def draw(
         self,
@@ -108,11 +108,11 @@ class Backend:
         def work(group: int, own: slice) -> tuple[State, int]:
             (first, count, thin), moved, evaluations = orders.counts, _taken(states, own), 0
             for made in range(0, count, size):
-                counts = np.array([first + made * thin, min(size, count - made), thin], np.int32)
-                moved, _, _, piece = self._group(
-                    program, kernel, moved, orders._replace(counts=counts), group, own
+                counts = first + made * thin, min(size, count - made), thin
+                moved, _, _, piece = self._group(program, kernel, moved, orders.counting(counts), group, own)
+                evaluations += store.put(
+                    jax.tree.map(np.asarray, piece).unstacked(), done + made, counts[1], own
                 )
-                evaluations += store.put(piece, done + made, counts[1], own)
             return moved, evaluations
 
         ends, evaluations = zip(*self._each_group(orders, work, self._cores), strict=True)

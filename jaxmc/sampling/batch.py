@@ -315,7 +315,7 @@ def _chunks(program: Program, target: Target, inputs: Any, active: Array, num_dr
     size = largest_divisor(len(active), BLOCK) if on_cpu() else len(active)
     places, made = jax.numpy.argsort(order), jax.lax.map(block, order.reshape(-1, size))
     output = jax.tree.map(lambda leaf: jax.lax.collapse(leaf, 0, 2)[places], made)
-    return output._replace(states=select(active, output.states, inputs[2]))
+    return output._replace(states=select(active, output.states, inputs[2])).unstacked()
 
 
 def _next(schedule: Schedule, warmup: Warmup, moves: Kernel) -> tuple[Kernel, Array]:

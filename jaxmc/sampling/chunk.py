@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxmc.adapt.base import Window
 from jaxmc.adapt.warmup import explore
 from jaxmc.base.module import Array
 from jaxmc.core.driver import blank_info, put_rows, recorded, room
 from jaxmc.core.kernel import Kernel
+from jaxmc.core.stacking import Stacked, stacked
 from jaxmc.core.state import Info, State
 from jaxmc.results.verdict import Draws
 
@@ -25,12 +25,14 @@ class Program(NamedTuple):
         version: From `trial`. It only keys the cache.
         new: The draws in a window of warm-up.
         capacity: The most draws that a chunk keeps.
+        thins: Whether a draw may take several steps. That is one more loop to compile.
     """
 
     record: Any
     version: bytes
     new: int
     capacity: int
+    thins: bool = True
 
 
 class Orders(NamedTuple):
@@ -44,21 +46,30 @@ class Orders(NamedTuple):
     """
 
     words: Array
-    counts: Array
+    counts: tuple[Array, ...]
     offsets: Array
     gain: Array
+
+    def counting(self, counts: tuple[Any, ...]) -> "Orders":
+        """With these `counts`, in the dtype that was compiled for."""
+        return self._replace(counts=tuple(np.array(counts).astype(np.int32)))
 
 
 class Output(NamedTuple):
     """What a chunk did: the states and offsets at its end, and its last draws as a `window`.
 
-    Leaves of `draws` are shaped (capacity, chain, ...), and have a row filled for each draw ordered.
+    Leaves of `draws` are shaped (capacity, chain, ...), and have a row filled for each draw ordered. `chunk`
+    itself returns both as `Stacked`.
     """
 
     states: State
-    window: Window
+    window: Any
     offsets: Array
     draws: Any
+
+    def unstacked(self) -> "Output":
+        """With a `Window` and `Draws`."""
+        return self._replace(window=self.window.unstacked(), draws=self.draws.unstacked())
 
 
 def capacity(numbers: int) -> int:
@@ -70,12 +81,13 @@ def capacity(numbers: int) -> int:
 def chunk(program: Program, kernel: Kernel, states: State, orders: Orders) -> Output:
     """Carry out `orders`, for one group of chains."""
 
-    def kept(states: State, info: Info) -> Draws:
-        return Draws(recorded(program.record, states), states.log_density, info)
+    def kept(states: State, info: Info) -> Stacked:
+        return stacked(Draws(recorded(program.record, states), states.log_density, info), states.log_density)
 
-    def write(store: Draws, states: State, info: Info, row: jax.Array) -> Draws:
+    def write(store: Stacked, states: State, info: Info, row: jax.Array) -> Stacked:
         return put_rows(store, kept(states, info), row)
 
     store = room(kept(states, blank_info(kernel, states)), program.capacity)
-    words, counts, offsets, gain = orders
+    words, (first, num_draws, thin), offsets, gain = orders
+    counts = first, num_draws, thin if program.thins else 1
     return Output(*explore(kernel, states, words[0], counts, program.new, offsets, gain, store, write))

@@ -136,8 +136,8 @@ class OnMesh(Backend):
     ) -> tuple[State, int]:
         (first, count, thin), evaluations = orders.counts, 0
         for made in range(0, count, size):
-            counts = np.array([first + made * thin, min(size, count - made), thin], np.int32)
-            states, _, _, piece = self.explore(program, kernel, states, orders._replace(counts=counts))
+            counts = first + made * thin, min(size, count - made), thin
+            states, _, _, piece = self.explore(program, kernel, states, orders.counting(counts))
             evaluations += store.put(
                 piece if isinstance(store, DeviceStore) else self.fetch(piece), done + made, counts[1]
             )
@@ -161,7 +161,7 @@ def spread_chunk(
 ) -> Output:
     """`chunk`, on each group's own devices."""
     if not axes:
-        return chunk(program, kernel, states, orders)
+        return chunk(program, kernel, states, orders).unstacked()
     chains, rows = P(axes), P(None, axes)
     return jax.shard_map(
         partial(chunk, program),
@@ -170,7 +170,7 @@ def spread_chunk(
         in_specs=(P(), chains, Orders(chains, P(), chains, P())),
         out_specs=Output(chains, rows, chains, rows),  # type: ignore[arg-type]
         check_vma=False,
-    )(kernel, states, orders)
+    )(kernel, states, orders).unstacked()
 
 
 @functools.cache

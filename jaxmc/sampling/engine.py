@@ -15,7 +15,7 @@ from jaxmc.core.composite import with_target
 from jaxmc.core.kernel import Kernel
 from jaxmc.core.state import State
 from jaxmc.core.tracing import Trial
-from jaxmc.results.verdict import Draws
+from jaxmc.results.verdict import Draws, has_momentum
 from jaxmc.sampling.backend import Backend
 from jaxmc.sampling.chunk import Orders, Output, Program, capacity
 from jaxmc.sampling.layout import Layout
@@ -90,12 +90,14 @@ class Engine:
         self.backend, self.layout, self.tried, self.words = backend, layout, tried, words
         self.target = kernel.replace(args=backend.place(Held(kernel.args)).value)
         rows = capacity(tree_size(tried.draw) * layout.num_chains // layout.num_groups)
-        self.program = Program(record, tried.version, new or draws_in_window(layout.num_chains), rows)
+        new = new or draws_in_window(layout.num_chains)
+        # Trajectories are tuned to be long enough, so their draws are seldom thinned.
+        self.program = Program(record, tried.version, new, rows, thins=not has_momentum(kernel))
         self._step_seconds, self._still = CHUNK_SECONDS, np.zeros(layout.num_chains, np.float32)
 
-    def compile(self, moves: Kernel, states: State) -> None:
-        """For states with these shapes, and the kernel `moves`."""
-        orders = self._orders((0, 0, 1), None, 0.0)
+    def compile(self, moves: Kernel, states: State, thin: int) -> None:
+        """For states with these shapes, the kernel `moves`, and so many steps for each kept draw."""
+        orders = self._orders((0, 0, thin), None, 0.0)
         self.like = self.backend.compile(self.program, with_target(moves, self.target), states, orders)
 
     def explore(
@@ -154,8 +156,11 @@ class Engine:
         return jax.tree.map(empty, self.like.draws)
 
     def _orders(self, counts: tuple[int, int, int], offsets: Array, gain: float) -> Orders:
-        offsets = self._still if offsets is None else offsets
-        return Orders(self.words, np.array(counts).astype(np.int32), offsets, np.float32(gain))
+        if counts[2] > 1:
+            self.program = self.program._replace(thins=True)
+        return Orders(self.words, (), self._still if offsets is None else offsets, np.float32(gain)).counting(
+            counts
+        )
 
 
 def _some_chains(window: Window) -> tuple[Window, PyTree]:

@@ -46,7 +46,7 @@ def extend(result: Any, num_draws: Any, target_ess: Any, max_seconds: Any, spill
         words = _words(result.words, backend.num_groups or len(result.words))
         layout = Layout(0, num_chains, len(words), result.superchains)
         engine = Engine(backend, result.kernel, layout, tried, result.record, words)
-        engine.compile(moves, states)
+        engine.compile(moves, states, result.thin)
         # Another library's model adds to its draws after sampling, and is checked with 0 for NaN.
         complete, draws = result.annotations.get("complete"), result.draws
         if complete:

@@ -234,7 +234,8 @@ class Tuning:
     def _compile(self, blank: State) -> None:
         with np.errstate(all="ignore"):
             adapter = self.schedule.adapter
-            self.engine.compile(adapter.apply(adapter.init(self.moves, blank), self.moves), blank)
+            tuned = adapter.apply(adapter.init(self.moves, blank), self.moves)
+            self.engine.compile(tuned, blank, self.request.thin or 1)
 
     def _compile_review(self, blank: State) -> None:
         call, schedule, count = self.engine.backend.call, self.schedule, len(blank.log_density)
