@@ -1,7 +1,7 @@
 """A checkpoint: one file that is whole after a kill or a full disk at any moment, with no file beside it.
 
 A header says which bytes hold its records. New records are written elsewhere in the file and flushed to the
-disk, and only then does the header point to them. docs/long-runs.md gives the format.
+disk, and only then does the header point to them. docs/formats.md gives the format.
 """
 
 __lazy_modules__ = ["portalocker"]

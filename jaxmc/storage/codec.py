@@ -18,7 +18,7 @@ from jaxmc.core.kernel import Kernel
 from jaxmc.core.state import Info, State, info_from
 
 VERSION = 2
-"""Of every stored format. docs/long-runs.md describes them."""
+"""Of every stored format. docs/formats.md describes them."""
 
 
 class StorageError(ValueError):
