@@ -81,7 +81,7 @@ def function(name: str, value: Any) -> None:
 
 
 def key_words(key: Any) -> Any:
-    """The last two 32-bit words of one random key, typed or raw, or those that a seed would give it."""
+    """Two uint32s from one random key, typed or raw, or from an integer seed: the end of the key's data."""
     if isinstance(key, int | np.integer) and not isinstance(key, bool) and 0 <= key < 2**64:
         return np.array(divmod(int(key), 2**32), np.uint32)
     dtype, shape = getattr(key, "dtype", None), getattr(key, "shape", None)
@@ -109,7 +109,7 @@ def is_key(array: Any) -> bool:
 
 
 def raw(array: Any) -> Any:
-    """A typed key as its words, and anything else as it is."""
+    """A typed key as its uint32 data, and anything else as it is."""
     return jax.random.key_data(array) if is_key(array) else array
 
 
@@ -141,7 +141,7 @@ def arrays(name: str, tree: PyTree, floating: PyTree) -> PyTree:
 
 
 def host_draws(draws: PyTree) -> PyTree:
-    """`chains_of_draws`, for what only works in NumPy."""
+    """`chains_of_draws`, for a function that only works in NumPy: traced draws are an error."""
     if is_traced(draws):
         raise TypeError("This function runs in NumPy: call it outside jit, vmap and grad.")
     return chains_of_draws(draws)
@@ -183,7 +183,7 @@ def like(name: str, position: PyTree, candidate: PyTree) -> PyTree:
 
 
 def generator(key: Any) -> np.random.Generator:
-    """NumPy's generator, seeded by a key, for work that is steered from Python."""
+    """NumPy's generator, seeded by a key, for functions that run a Python loop."""
     if is_traced(key):
-        raise TypeError("This function is steered from Python, so it cannot be traced by jit, vmap or grad.")
+        raise TypeError("This function runs a loop in Python, so it cannot be traced by jit, vmap or grad.")
     return np.random.default_rng(np.asarray(key_words(key)))

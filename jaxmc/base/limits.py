@@ -11,7 +11,7 @@ MEMBERSHIPS, CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 
 def num_cores() -> int:
-    """Those of its affinity, or fewer under a quota of CPU time."""
+    """The cores in this process's CPU affinity, or fewer under a quota of CPU time."""
     old = zip(_limits("cpu", "cpu.cfs_quota_us"), _limits("cpu", "cpu.cfs_period_us"), strict=True)
     shares = [*_limits("", "cpu.max"), *(quota + period for quota, period in old)]
     process = psutil.Process()

@@ -13,7 +13,7 @@ SHARE = 0.4
 """The share of this process's memory that draws may fill. They may be copied once, so it is under a half."""
 
 INFO_BYTES = 32
-"""What the statistics of one draw take, at most."""
+"""The most bytes that one draw's log density and `Info` take."""
 
 
 def most_draws(draw: PyTree, num_chains: int, spill: Path | None = None) -> int:

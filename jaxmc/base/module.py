@@ -19,7 +19,7 @@ _MARKS = "_static_leaves"
 
 
 def static(*, default: Any = dataclasses.MISSING) -> Any:
-    """Declare a field of a kernel to be part of the compiled program, as in `num_moves: int = static()`.
+    """Declare a kernel's field static, as in `num_moves: int = static()`. A new value then recompiles.
 
     Example:
         >>> class Relaxed(jaxmc.Kernel):
@@ -43,7 +43,7 @@ class Module:
     """Base class that makes its subclasses frozen dataclasses and JAX pytrees.
 
     Fields are pytrees, except those declared with `static`. Functions and strings in them are static too.
-    In a field that a user's own class declares, so is all else but floats and numeric arrays.
+    In a field that a user's own class declares, everything is static except floats and numeric arrays.
     JAX rebuilds a module without its constructor, so `__post_init__` is free to validate.
     """
 
@@ -183,7 +183,7 @@ def _may_hold_code(node: Any) -> bool:
 
 
 def _hide_code(node: Any) -> Any:
-    """In another library's module, such as a network, integers and flags are part of the program too."""
+    """In another library's module, such as a network, integers and flags are static too."""
     if not _may_hold_code(node):
         return node
     kinds = str if isinstance(node, jax.tree_util.Partial) else (str, int)

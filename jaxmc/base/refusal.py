@@ -1,4 +1,4 @@
-"""An error in place of a derivative that would be wrong."""
+"""Raise errors from traced code: in place of a derivative that would be wrong, or when a check fails."""
 
 from functools import partial
 from typing import Any

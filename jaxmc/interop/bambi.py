@@ -32,12 +32,13 @@ def sample_bambi(model: Any, *, key: jax.Array, **options: Any) -> Result:
         key: One random key.
         options: Those of `jaxmc.sample`. `record` is given a dictionary like one draw.
 
-    >>> import bambi, pandas
-    >>> table = pandas.DataFrame({"x": np.arange(8.0), "y": [1.1, 2.9, 5.2, 6.8, 9.1, 11.2, 12.8, 15.1]})
-    >>> model = bambi.Model("y ~ x", table)
-    >>> result = jaxmc.sample_bambi(model, key=jax.random.key(0), progress=False)
-    >>> round(float(result.draws["x"].mean()), 1)
-    2.0
+    Example:
+        >>> import bambi, pandas
+        >>> table = pandas.DataFrame({"x": np.arange(8.0), "y": [1.1, 2.9, 5.2, 6.8, 9.1, 11.2, 12.8, 15.1]})
+        >>> model = bambi.Model("y ~ x", table)
+        >>> result = jaxmc.sample_bambi(model, key=jax.random.key(0), progress=False)
+        >>> round(float(result.draws["x"].mean()), 1)
+        2.0
     """
     import_pymc("sample_bambi")
     bambi = require("bambi", "sample_bambi")

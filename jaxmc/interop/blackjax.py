@@ -29,8 +29,7 @@ def from_blackjax(
     exact: bool = True,
     **parameters: Any,
 ) -> Kernel:
-    """A kernel whose step is that of `algorithm(log_density, **parameters)`, in the unconstrained
-    coordinates.
+    """A BlackJAX `algorithm(log_density, **parameters)` as a kernel. It moves in unconstrained coordinates.
 
     Args:
         algorithm: Such as `blackjax.nuts`, or any function that makes a sampling algorithm of a log density.
@@ -136,7 +135,7 @@ def _auxiliary(inner: Any) -> dict[str, Any]:
 
 
 def _is_numeric(value: Any) -> bool:
-    """Integers count steps, and may set shapes, so they are part of the program."""
+    """Integers count steps, and may set shapes, so they are static."""
     leaves = jax.tree.leaves(value)
     kinds = float | np.floating | np.ndarray | jax.Array
     return bool(leaves) and all(isinstance(leaf, kinds) for leaf in leaves)

@@ -1,4 +1,4 @@
-"""Coordinates with a proper density, for sites whose own have none."""
+"""Other coordinates for sites whose own give an improper density: angles, directions, masked entries."""
 
 from collections.abc import Mapping
 from functools import partial
@@ -15,17 +15,17 @@ from jaxmc.interop.program import Named
 
 
 class Chart(Protocol):
-    """Between the sampler's coordinates of one site, and those that its model is written in."""
+    """A map between the sampler's coordinates of one site, and those that its model is written in."""
 
     def value(self, point: Any) -> tuple[Any, Any]:
-        """The model's coordinates, and the log density of whatever else the point holds."""
+        """The model's coordinates, and the log density of any auxiliary ones, such as a radius."""
 
     def point(self, value: np.ndarray) -> np.ndarray:
         """The sampler's coordinates."""
 
 
 class Constrained(NamedTuple):
-    """A site on a circle or a sphere, as the direction of a point, which has no seam."""
+    """A site on a circle or a sphere, as the direction of a point, so that chains can wrap round."""
 
     constraint: Constraint
 

@@ -30,7 +30,7 @@ MOST_LISTED = 256
 """A site of more values than this that is not summed out gets a random walk, and not Gibbs updates."""
 
 _SUMMED: weakref.WeakKeyDictionary[Any, dict[Any, Summed | None]] = weakref.WeakKeyDictionary()
-"""By `Model.evaluate`, which is the same function only for as long as a model and its data are the same."""
+"""A cache of marginalised models. Its key, `Model.evaluate`, changes whenever a model or its data do."""
 
 _FROM_THE_MODEL = {"log_density", "args", "constraints"}
 
@@ -39,7 +39,7 @@ class Model(NamedTuple):
     """What `sample_model` needs. Dictionaries are keyed by the model's own names.
 
     Attributes:
-        evaluate: From a position on the real line, the log density and the constrained parameters.
+        evaluate: From an unconstrained position, the log density and the constrained parameters.
         derive: From the constrained parameters, the deterministics and the pointwise log likelihood.
         terms: From a position, each random variable's value and its log density, entry by entry.
         init: One position.
@@ -103,7 +103,7 @@ def chain_by_chain(starts: Any, names: Any) -> list[Named]:
 def sample_model(
     model: Model, key: jax.Array, record: Any = None, discrete: Any = None, **options: Any
 ) -> Result:
-    """Sample on the real line, and return constrained draws with deterministic quantities and annotations."""
+    """Sample in unconstrained coordinates, and return constrained draws, deterministics and annotations."""
     if not model.init:
         raise ValueError("The model has no unobserved random variable, so there is nothing to sample.")
     if record is not None:
@@ -111,7 +111,7 @@ def sample_model(
     model = model._replace(init=snapshot(model.init, integers=False))
     check_names("discrete", discrete or {}, model.discrete)
     sites = model.discrete | {name: _listed(each) for name, each in (discrete or {}).items()}
-    # The model is run once for each of its functions. Everything else is cut from these traces.
+    # Each of the model's functions is traced once. Every other function is extracted from those traces.
     evaluate = Bound.of(model.evaluate, model.init)
     constrain, init = evaluate.part(1), dict(model.init)
     derive = Bound.of(model.derive, constrain.program.shapes)
@@ -173,7 +173,7 @@ def sample_model(
 
 
 def first_entry(name: str, flags: Any, values: Any) -> str:
-    """The first entry that is flagged, in words. `flags` may lack the last axes of `values`."""
+    """The first flagged entry, for an error message. `flags` may lack the last axes of `values`."""
     flags, values = np.asarray(flags), np.asarray(values)
     where = tuple(np.argwhere(flags)[0].tolist())
     if values.shape[: flags.ndim] != flags.shape:  # The value is broadcast.
@@ -184,8 +184,8 @@ def first_entry(name: str, flags: Any, values: Any) -> str:
 
 
 def _impossible(model: Model) -> str:
-    """Why there is nowhere to start."""
-    # A NaN is a surer culprit than an infinity, which may only come of a discrete variable's start.
+    """The error message for a model with no valid start, which names the site at fault."""
+    # Report a NaN first: an infinity may only mean that a discrete variable started badly.
     found = sorted(model.terms(model.init).items(), key=lambda item: not np.isnan(item[1][0]).any())
     for name, (value, terms) in found:
         if not np.isfinite(terms).all():

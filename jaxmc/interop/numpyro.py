@@ -48,13 +48,14 @@ def sample_numpyro(
         coords: For the name of an axis, its labels.
         options: Those of `jaxmc.sample`. `record` is given a dictionary like one draw.
 
-    >>> import numpyro, numpyro.distributions as dist
-    >>> def model(counts):
-    ...     rate = numpyro.sample("rate", dist.Gamma(2.0, 1.0))
-    ...     numpyro.sample("count", dist.Poisson(rate), obs=counts)
-    >>> result = jaxmc.sample_numpyro(model, np.array([3, 1, 4]), key=jax.random.key(0), progress=False)
-    >>> bool(abs(result.draws["rate"].mean() - 2.5) < 0.1)
-    True
+    Example:
+        >>> import numpyro, numpyro.distributions as dist
+        >>> def model(counts):
+        ...     rate = numpyro.sample("rate", dist.Gamma(2.0, 1.0))
+        ...     numpyro.sample("count", dist.Poisson(rate), obs=counts)
+        >>> result = jaxmc.sample_numpyro(model, np.array([3, 1, 4]), key=jax.random.key(0), progress=False)
+        >>> bool(abs(result.draws["rate"].mean() - 2.5) < 0.1)
+        True
     """
     require("numpyro", "sample_numpyro")
     arguments.function("model", model)

@@ -1,4 +1,4 @@
-"""A traced function, parted from its data, so that the same operations on new data are not compiled again."""
+"""A traced function, separated from its data, so that new data do not compile it again."""
 
 import functools
 import hashlib
@@ -125,7 +125,7 @@ class Bound:
 
 
 def digest(array: Any) -> tuple[Any, ...]:
-    """What tells an array from any other."""
+    """A fingerprint of an array: its shape, its dtype and a hash of its bytes."""
     array = np.asarray(raw(array))
     return array.shape, array.dtype, hashlib.sha256(array.tobytes()).digest()
 

@@ -21,7 +21,7 @@ from jaxmc.interop.pymc_simulation import Simulator
 from jaxmc.sampling.result import Result
 
 _TRANSLATED: weakref.WeakKeyDictionary[Any, tuple[Any, Model]] = weakref.WeakKeyDictionary()
-"""The last translation of each model, with what it was made from. One can take as long as the sampling."""
+"""The last translation of each model, with its fingerprint. Translating can take as long as sampling."""
 
 
 def sample_pymc(
@@ -30,19 +30,20 @@ def sample_pymc(
     """Sample the posterior of a PyMC model, by default the one whose `with` block this is called in.
 
     The draws are a dictionary of its free variables, on their own scales, and its deterministics. Discrete
-    variables are summed out where that is cheap, and drawn afterwards. On PyMC, see Abril-Pla et al. (2023).
+    variables are summed out where that is cheap, and drawn afterwards. PyMC is by Abril-Pla et al. (2023).
 
     Args:
         key: One random key.
         init: Starting values of some variables, on their own scales. Others start at the model's.
         options: Those of `jaxmc.sample`. `record` is given a dictionary like one draw.
 
-    >>> import pymc
-    >>> with pymc.Model():
-    ...     _ = pymc.Poisson("count", pymc.Gamma("rate", 2, 1), observed=[3, 1, 4])
-    ...     result = jaxmc.sample_pymc(key=jax.random.key(0), progress=False)
-    >>> bool(abs(result.draws["rate"].mean() - 2.5) < 0.1)
-    True
+    Example:
+        >>> import pymc
+        >>> with pymc.Model():
+        ...     _ = pymc.Poisson("count", pymc.Gamma("rate", 2, 1), observed=[3, 1, 4])
+        ...     result = jaxmc.sample_pymc(key=jax.random.key(0), progress=False)
+        >>> bool(abs(result.draws["rate"].mean() - 2.5) < 0.1)
+        True
     """
     pymc = import_pymc("sample_pymc")
     import pytensor

@@ -1,4 +1,4 @@
-"""The discrete variables of a PyMC model: their values, and log densities in which they stay apart."""
+"""The discrete variables of a PyMC model: their values, and log densities that factorise over them."""
 
 import functools
 from collections.abc import Iterator, Sequence
@@ -76,9 +76,9 @@ def _between(low: Any, high: Any) -> range | None:
 
 
 def with_checks_apart(terms: Sequence[Any], discrete: Sequence[Any]) -> tuple[list[Any], Any]:
-    """Log densities without their checks of parameters that `discrete` variables reach, and what those add.
+    """Split off the checks of parameters that depend on `discrete` variables. Return the rest, and their sum.
 
-    PyMC asks whether all the entries of a parameter are valid, which would tie each entry to every other.
+    PyMC tests all the entries of a parameter together, which would put all of them in one factor.
     """
     import pytensor.tensor as pt
     from pymc.logprob.utils import CheckParameterValue
@@ -97,9 +97,8 @@ def with_checks_apart(terms: Sequence[Any], discrete: Sequence[Any]) -> tuple[li
         if checked in decisive:
             conditions += own
             graph.replace(checked, term)
-        elif all(
-            _fits(each, term) for each in own
-        ):  # As in a mixture: an entry answers for its own parameters.
+        elif all(_fits(each, term) for each in own):
+            # As in a mixture, each entry is checked against its own parameters.
             valid = functools.reduce(pt.and_, own)
             graph.replace(checked, pt.switch(valid, term, -np.inf).astype(term.type.dtype))
     return list(graph.outputs), sum((pt.switch(each, 0, -np.inf).sum() for each in conditions), pt.zeros(()))

@@ -147,7 +147,7 @@ def data_of(variables: list[Any]) -> list[Any]:
 
 
 def contents(value: Any) -> Any:
-    """What tells a value from any other."""
+    """A fingerprint of a value, which changes when its contents do."""
     if hasattr(value, "tocoo"):
         value = value.tocoo()
         return value.shape, digest(value.data), digest(value.coords)

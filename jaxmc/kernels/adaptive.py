@@ -22,11 +22,11 @@ WINDOW, HISTORY = 4, 16
 """The steps between updates, and the draws that each learns from."""
 
 CLIMB = 24
-"""The first steps, in which the chains are taken to be on their way to the mass."""
+"""For this many first steps, the chains are assumed not to have reached the typical set."""
 
 
 class Adaptive(Kernel):
-    """`Adaptive(kernel)` goes on tuning, for a target that drifts while a model trains. It is INEXACT.
+    """`Adaptive(kernel)` keeps tuning, for a target that drifts while a model trains. It is INEXACT.
 
     What it has learned is in the states' memory, so pass the `state` of one `run` to the next, with any new
     `args` or log density. Chains that step together share one tuning, and the more there are, the less it
@@ -104,7 +104,7 @@ class Adaptive(Kernel):
         def updated() -> PyTree:
             count, everyone = counts[0], jnp.ones(len(counts), bool)
             age = jnp.where(count > CLIMB, jnp.minimum(count - CLIMB, HISTORY), WINDOW)
-            # Like a part, it may find the draws much narrower than a target that has drifted.
+            # A drifting target may be much wider than the draws. `is_part` lets the metric exceed them.
             phase = Phase(WINDOW, age, age, everyone, count > CLIMB, True, is_part=True)
             window = jax.tree.map(lambda leaf: jnp.roll(leaf.swapaxes(0, 1), -count, 0), history)
             window = about_own_means(window) if differs_by_chain(self) else window

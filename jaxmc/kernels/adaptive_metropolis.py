@@ -18,11 +18,11 @@ TARGET_ACCEPTANCE = 0.25
 """Near the optimum for a random walk in many dimensions."""
 
 DECAY = 0.51
-"""Learning slows as this power of the steps. It must pass 1/2, and more is slow to find scales far apart."""
+"""The learning rate is steps ** -DECAY. It must exceed 1/2. Larger values learn unequal scales slowly."""
 
 
 class Learned(NamedTuple):
-    """A square root of one chain's proposal covariance, and its steps of learning, or -1 once frozen."""
+    """A square root of one chain's proposal covariance, and its count of adaptation steps: -1 once frozen."""
 
     factor: Array
     count: Array

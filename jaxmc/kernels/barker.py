@@ -46,7 +46,7 @@ class Barker(ScaledKernel, MetropolisKernel):
         jump, here = jnp.asarray(self.step_size, point.dtype) * normal, slope(state)
         jump = jnp.where(coins < jax.nn.sigmoid(jump * here), jump, -jump)
         candidate = self.evaluate(unravel(point + self.metric.apply(jump)))
-        # Both surprises in one sum, at one logarithm for each coordinate.
+        # The log Hastings ratio, softplus(forward) - softplus(backward), with one logarithm a coordinate.
         forward, backward = -jump * here, jump * slope(candidate)
         ratio = (1 + jnp.exp(-abs(forward))) / (1 + jnp.exp(-abs(backward)))
         correction = jnp.sum(jnp.maximum(forward, 0) - jnp.maximum(backward, 0) + jnp.log(ratio))

@@ -14,7 +14,7 @@ from jaxmc.core.state import Info, State
 from jaxmc.kernels.discrete import SiteKernel, at, choose, put
 
 MOST_VALUES = 100_000
-"""Each is evaluated in every move."""
+"""A move evaluates the log density at every value, so their number is limited."""
 
 
 class _Valued(SiteKernel):
@@ -89,14 +89,14 @@ class Menu(NamedTuple):
 
 
 class Weighing(_Valued):
-    """A move is a choice, by weight, from a menu."""
+    """A kernel that lists its possible moves in a `Menu`, and draws one in proportion to its weight."""
 
     def menu(self, state: State, word: Array) -> Menu:
-        """The choices, given a word of random bits that may choose a site."""
+        """The possible moves. `word` is a random uint32, from which a site may be chosen."""
         raise NotImplementedError
 
     def take(self, state: State, menu: Menu, choice: Array, uniform: Array) -> tuple[State, Info]:
-        """Make one of them, given a uniform number for any test."""
+        """Make the move numbered `choice`. `uniform` is for a Metropolis test, if there is one."""
         raise NotImplementedError
 
     def update(self, state: State, sites: Array, uniform: Array) -> tuple[State, Info]:
@@ -108,13 +108,17 @@ class Categorical(Weighing):
     """Gibbs sampling by enumeration: draw each entry from its exact conditional over `values`.
 
     A step sweeps all sites in order, unless `num_moves` asks for that many at random.
-    `change(position, site, value, *args)` is for setting one entry to another value.
-    The method is that of Geman and Geman (1984).
+    `change(position, site, value, *args)` may give the change in log density from setting one entry.
 
-    >>> kernel = jaxmc.Categorical(lambda z: jnp.log(jnp.array([0.2, 0.3, 0.5]))[z], 3)
-    >>> trace = jaxmc.run(kernel, jnp.zeros(16, int), key=jax.random.key(0), num_steps=1000)
-    >>> round(float((trace.draws == 2).mean()), 1)
-    0.5
+    Example:
+        >>> kernel = jaxmc.Categorical(lambda z: jnp.log(jnp.array([0.2, 0.3, 0.5]))[z], 3)
+        >>> trace = jaxmc.run(kernel, jnp.zeros(16, int), key=jax.random.key(0), num_steps=1000)
+        >>> round(float((trace.draws == 2).mean()), 1)
+        0.5
+
+    References:
+        Geman and Geman (1984), Stochastic relaxation, Gibbs distributions, and the Bayesian restoration of
+            images.
     """
 
     _: KW_ONLY
@@ -138,16 +142,17 @@ class Categorical(Weighing):
 
 
 class BitFlip(_Valued):
-    """Propose another value for one entry at random, and test it. For spins, pass `values=(-1, 1)`.
+    """Single-site Metropolis: propose another value for a random entry. For spins, pass `values=(-1, 1)`.
 
     One proposal in (size + 1) changes nothing, so the chain is never periodic.
-    `change(position, site, value, *args)` is for setting one entry to another value.
+    `change(position, site, value, *args)` may give the change in log density from setting one entry.
     The method is that of Metropolis et al. (1953).
 
-    >>> kernel = jaxmc.BitFlip(lambda spins: 0.55 * spins[0] * spins[1], values=(-1, 1))
-    >>> trace = jaxmc.run(kernel, jnp.ones((64, 2), int), key=jax.random.key(0), num_steps=1000)
-    >>> round(float(trace.draws.prod(-1).mean()), 1)  # tanh(0.55)
-    0.5
+    Example:
+        >>> kernel = jaxmc.BitFlip(lambda spins: 0.55 * spins[0] * spins[1], values=(-1, 1))
+        >>> trace = jaxmc.run(kernel, jnp.ones((64, 2), int), key=jax.random.key(0), num_steps=1000)
+        >>> round(float(trace.draws.prod(-1).mean()), 1)  # tanh(0.55)
+        0.5
     """
 
     def update(self, state: State, sites: Array, uniform: Array) -> tuple[State, Info]:
@@ -162,15 +167,19 @@ class BitFlip(_Valued):
 
 
 class Informed(Weighing):
-    """Weigh every change of one entry by its effect, propose one, and test it (Zanella, 2020).
+    """Locally balanced Metropolis-Hastings: favour the changes of one entry that raise the density.
 
     A move costs two evaluations for each possible change, and pays where most changes would be rejected.
-    `change(position, site, value, *args)` is for setting one entry to another value.
+    `change(position, site, value, *args)` may give the change in log density from setting one entry.
 
-    >>> kernel = jaxmc.Informed(lambda bits: -2.2 * bits.sum())
-    >>> trace = jaxmc.run(kernel, jnp.zeros((16, 10), int), key=jax.random.key(0), num_steps=1000)
-    >>> round(float(trace.draws.mean()), 1)
-    0.1
+    Example:
+        >>> kernel = jaxmc.Informed(lambda bits: -2.2 * bits.sum())
+        >>> trace = jaxmc.run(kernel, jnp.zeros((16, 10), int), key=jax.random.key(0), num_steps=1000)
+        >>> round(float(trace.draws.mean()), 1)
+        0.1
+
+    References:
+        Zanella (2020), Informed proposals for local MCMC in discrete spaces, arXiv 1711.07424.
     """
 
     def menu(self, state: State, word: Array = None) -> Menu:
@@ -197,6 +206,6 @@ class Informed(Weighing):
 
 
 def draw_index(log_weights: Array, uniform: Array) -> jax.Array:
-    """An index, in proportion to the weights."""
+    """Draw an index in proportion to the weights, by inverting their cumulative sum at `uniform`."""
     totals = jnp.cumsum(jnp.exp(log_weights - log_weights.max()))
     return (totals < uniform * totals[-1]).sum()

@@ -30,7 +30,7 @@ class Colouring(Module):
 
 
 class Chromatic(Kernel):
-    """A kernel that sweeps an array colour by colour. With no `colouring`, each entry has its own."""
+    """A kernel that sweeps an array colour by colour. With no `colouring`, it goes entry by entry."""
 
     _: KW_ONLY
     colouring: Colouring | None = None
@@ -68,7 +68,7 @@ class Chromatic(Kernel):
 
 
 class ChromaticGibbs(Chromatic, Categorical):
-    """`Categorical`, for all the entries of one colour at once (Gonzalez et al., 2011)."""
+    """Chromatic Gibbs sampling: draw all the entries of one colour at once (Gonzalez et al., 2011)."""
 
     def move(self, state: State, noise: Noise) -> tuple[State, Info]:
         start, options = state.position, jnp.asarray(self.options(state.position))

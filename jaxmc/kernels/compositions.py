@@ -56,7 +56,7 @@ class Sequential(Composite):
         shared, order = noise.shared
         moves = [partial(self._move_part, k, Noise(own, shared[k])) for k, own in enumerate(noise.own)]
         moved, total = in_order(order, moves, (state, empty_info(state)))
-        # A start that one part cannot take stays in view, where another part would hide it.
+        # NaN marks a start that one part has refused. Keep it, or another part's move would hide the error.
         kept = select(jnp.isnan(state.log_density), state._replace(memory=None), moved._replace(memory=None))
         state = kept._replace(memory=moved.memory)
         info = averaged(total, len(moves if order is None else order))
@@ -89,7 +89,7 @@ class Sequential(Composite):
 
     def close(self, index: int, part: Kernel, state: State, moved: State) -> State:
         """The whole state, once the part from `open` has moved."""
-        if _drifts(part):
+        if _needs_fresh_density(part):
             moved = moved._replace(log_density=part.free_log_density(moved.free))
         return self.leave(index, state, moved)
 
@@ -104,7 +104,7 @@ class Sequential(Composite):
         report = self.report(index, part, start._replace(memory=reports[index].state.memory), noise)
         reports = *reports[:index], report, *reports[index + 1 :]
         state = self.close(index, part, state, report.state)._replace(memory=reports)
-        count = report.info.num_evaluations + part.uses_gradient + _drifts(part)
+        count = report.info.num_evaluations + part.uses_gradient + _needs_fresh_density(part)
         return state, merged(total, report.info._replace(num_evaluations=count))
 
 
@@ -134,8 +134,8 @@ def in_order(order: jax.Array | None, moves: Sequence[Callable[[Any], Any]], car
     return jax.lax.fori_loop(0, len(order), lambda k, carry: jax.lax.switch(order[k], moves, carry), carry)
 
 
-def _drifts(part: Kernel) -> bool:
-    """Whether its log density is a running sum or an estimate, which the next part must not rely on."""
+def _needs_fresh_density(part: Kernel) -> bool:
+    """Whether its states hold a running sum or an estimate, so the next part needs a fresh log density."""
     return getattr(part, "change", None) is not None or not part.exact
 
 

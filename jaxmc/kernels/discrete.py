@@ -47,7 +47,7 @@ class SiteKernel(Kernel):
             arguments.count("num_moves", self.num_moves)
 
     def update(self, state: State, sites: jax.Array, uniform: jax.Array) -> tuple[State, Info]:
-        """Make one move, given two words of random bits that choose `sites`, and two uniform numbers."""
+        """Make one move, given two random uint32s from which to choose sites, and two uniform numbers."""
         raise NotImplementedError
 
     def draw(self, key: jax.Array, state: State) -> Noise:
@@ -58,7 +58,7 @@ class SiteKernel(Kernel):
         return Noise((words, uniforms(second, shape, state.log_density.dtype)))
 
     def share(self, noise: Noise, index: Array) -> tuple[jax.Array, jax.Array]:
-        """What `update` gets for one of a step's moves. In a sweep, the first word is the site."""
+        """The random numbers for move `index` of a step. In a sweep, the first integer is the site itself."""
         words, numbers = (leaf[index] for leaf in noise.own)
         return words if self.num_moves else words.at[0].set(jnp.asarray(index, jnp.uint32)), numbers
 
@@ -74,7 +74,10 @@ class SiteKernel(Kernel):
     def gain(
         self, state: State, sites: jax.Array, values: jax.Array, move: tuple[Any, ...]
     ) -> tuple[Array, Array]:
-        """The change in log density from `values` at `sites`, and the new one. `change` gets `move`."""
+        """The change in log density from putting `values` at `sites`, and the new log density.
+
+        `move` holds the arguments that describe the same move to a user's `change`.
+        """
         if self.change is None:
             after = self.free_log_density(put(state.position, sites, values))
             return after - state.log_density, after
@@ -95,7 +98,7 @@ class SiteKernel(Kernel):
         """The Metropolis test of a move, which touches only its own sites."""
         gain, after = self.gain(state, sites, values, move)
         old = at(state.position, sites)
-        # The test sees only the gain, which a large log density would round, and picks one of these pairs.
+        # Test the change against 0, since adding it to a large log density would round it.
         here, there = State((old, state.log_density), 0 * uniform), State((values, after), gain)
         proposal = Proposal(there, correction, num_evaluations=self.change is None)
         picked, info = metropolis(here, proposal, uniform, hamiltonian=False)
@@ -127,7 +130,7 @@ class SiteKernel(Kernel):
 
 
 def one_array(kernel: Kernel, position: PyTree) -> Array:
-    """`position`, once it is seen to be a single array."""
+    """Return `position`, or raise if it is not a single array."""
     if not jax.tree_util.treedef_is_leaf(jax.tree.structure(position)):
         raise TypeError(
             f"{type(kernel).__name__} moves one array, but the position is a {type(position).__name__}. "

@@ -32,17 +32,18 @@ class Gibbs(InTurn):
 
     Attributes:
         blocks: A mapping from a name, or a tuple of names, to its update. That is a kernel or a kernel class,
-            which is aimed at the block's conditional. Or it is `draw(key, position, *args)`, which returns an
-            exact draw of the block: its value, or a dictionary for a tuple of names.
+            which then targets the block's conditional. Or it is `draw(key, position, *args)`, which returns
+            an exact draw of the block: its value, or a dictionary for a tuple of names.
         order: "fixed", or "random" for a new permutation in each step.
 
-    >>> log_density = lambda p: -0.5 * (p["a"] ** 2 + (p["b"] - p["a"]) ** 2)
-    >>> draw_b = lambda key, p: p["a"] + jax.random.normal(key)
-    >>> kernel = jaxmc.Gibbs(log_density, {"a": jaxmc.RandomWalk, "b": draw_b})
-    >>> init = {"a": 0.0, "b": 0.0}
-    >>> result = jaxmc.sample(log_density, init, key=jax.random.key(0), kernel=kernel, progress=False)
-    >>> round(float(result.draws["b"].var()))
-    2
+    Example:
+        >>> log_density = lambda p: -0.5 * (p["a"] ** 2 + (p["b"] - p["a"]) ** 2)
+        >>> draw_b = lambda key, p: p["a"] + jax.random.normal(key)
+        >>> kernel = jaxmc.Gibbs(log_density, {"a": jaxmc.RandomWalk, "b": draw_b})
+        >>> init = {"a": 0.0, "b": 0.0}
+        >>> result = jaxmc.sample(log_density, init, key=jax.random.key(0), kernel=kernel, progress=False)
+        >>> round(float(result.draws["b"].var()))
+        2
     """
 
     blocks: Any
@@ -99,7 +100,7 @@ class Gibbs(InTurn):
         following = self.parts[index + 1] if self.order == "fixed" and index + 1 < len(self.parts) else None
         if not (isinstance(part, ExactDraw) and isinstance(following, ExactDraw)):
             return super().report(index, part, start, noise)
-        # An exact draw never reads the log density, so only the last of a row of them brings it up to date.
+        # An exact draw never reads the log density, so of consecutive ones only the last evaluates it.
         value = part.sample(start.position, noise.own)
         moved = part.state_at(part.unconstrain(value), start.log_density)._replace(position=value)
         return Report(moved, typed(Info(1.0, True, False, -moved.log_density, 0), moved), start.free, None)

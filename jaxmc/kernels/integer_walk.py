@@ -23,7 +23,7 @@ WIDEST = 2.0**24
 
 
 class Reach(NamedTuple):
-    """The log of each entry's longest jump, and the steps of learning so far, or -1 once frozen."""
+    """The log of each entry's longest jump, and the count of adaptation steps: -1 once frozen."""
 
     log_width: Array
     count: Array
@@ -39,11 +39,12 @@ class IntegerWalk(Chromatic):
     Attributes:
         num_sweeps: Moves of each entry in one step.
 
-    >>> poisson = lambda n: jax.scipy.stats.poisson.logpmf(n, 400.0)
-    >>> kernel = jaxmc.IntegerWalk(poisson)
-    >>> result = jaxmc.sample(poisson, 300, key=jax.random.key(0), kernel=kernel, progress=False)
-    >>> bool(abs(result.draws.mean() - 400) < 3)
-    True
+    Example:
+        >>> poisson = lambda n: jax.scipy.stats.poisson.logpmf(n, 400.0)
+        >>> kernel = jaxmc.IntegerWalk(poisson)
+        >>> result = jaxmc.sample(poisson, 300, key=jax.random.key(0), kernel=kernel, progress=False)
+        >>> bool(abs(result.draws.mean() - 400) < 3)
+        True
     """
 
     _: KW_ONLY
@@ -67,7 +68,7 @@ class IntegerWalk(Chromatic):
         return state._replace(memory=Reach(jnp.ones(free.shape, state.log_density.dtype), jnp.int32(0)))
 
     def displace(self, free: PyTree, offsets: PyTree) -> PyTree:
-        spread = jnp.sqrt(1 + abs(free).astype(offsets.dtype))  # As for a count.
+        spread = jnp.sqrt(1 + abs(free).astype(offsets.dtype))  # About a Poisson count's deviation.
         return free + jnp.round(offsets * spread).astype(free.dtype)
 
     def draw(self, key: jax.Array, state: State) -> Noise:

@@ -13,7 +13,7 @@ from jaxmc.kernels.hmc import HMC
 
 
 class Microcanonical(HMC):
-    """Microcanonical HMC, with a Metropolis test. Its speed is constant, so steep regions cannot fling it.
+    """Microcanonical HMC, with a Metropolis test. Its speed is constant, however large the gradient.
 
     Its fields are HMC's, and `frequency` has no effect. The speed is the root of the dimension, as is typical
     of HMC, so step sizes and trajectory lengths mean the same.
@@ -36,7 +36,7 @@ class Microcanonical(HMC):
         speed = math.sqrt(size)
 
         def push(momentum: tuple[jax.Array, jax.Array], impulse: jax.Array) -> tuple[jax.Array, jax.Array]:
-            """The exact turn under a constant force, and the work that holding the speed takes."""
+            """The exact change of direction under a constant force, and the change in kinetic energy."""
             direction, work = momentum
             norm = jnp.sqrt(impulse @ impulse + jnp.finfo(impulse.dtype).tiny)
             along, turn = impulse @ direction / norm, norm * speed / (size - 1)

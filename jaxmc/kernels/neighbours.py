@@ -17,15 +17,14 @@ from jaxmc.kernels.discrete import choose
 
 
 class Neighbours(MetropolisKernel):
-    """Propose one of the position's neighbours, or the position itself, with equal probabilities, and test
-    it.
+    """Metropolis-Hastings on a graph: propose a neighbour, or the position itself, uniformly.
 
     The Hastings term corrects for unequal degrees and repeats. A neighbour that does not lead back is
     rejected.
 
     Attributes:
         neighbours: `neighbours(position)` returns the candidates, stacked on a leading axis, and a boolean
-            vector that says which are real. For positions 0 to n - 1, it may be a list of each one's
+            vector that says which are valid. For positions 0 to n - 1, it may be a list of each one's
             neighbours.
 
     Example:
@@ -47,12 +46,15 @@ class Neighbours(MetropolisKernel):
 
     def propose(self, state: State, noise: jax.Array, shared: PyTree) -> Proposal:
         here = state.position
-        candidates, real = self.around(here)
-        rank = choose(noise, real.sum() + 1)
-        index = (jnp.cumsum(real) <= rank).sum()
+        candidates, valid = self.around(here)
+        rank = choose(noise, valid.sum() + 1)
+        index = (jnp.cumsum(valid) <= rank).sum()
         there = arguments.like("Each of neighbours", here, jax.tree.map(lambda leaf: leaf[index], candidates))
-        forward, backward = _surprise(there, candidates, real), _surprise(here, *self.around(there))
-        moves = index < len(real)
+        forward, backward = (
+            _minus_log_proposal(there, candidates, valid),
+            _minus_log_proposal(here, *self.around(there)),
+        )
+        moves = index < len(valid)
         candidate = self.evaluate(select(moves, there, here))
         return Proposal(candidate, jnp.where(moves, forward, -jnp.inf), backward)
 
@@ -70,11 +72,11 @@ class Neighbours(MetropolisKernel):
         return jax.tree.map(jnp.asarray, found[0]), jnp.asarray(found[1], bool)
 
 
-def _surprise(destination: PyTree, candidates: PyTree, real: jax.Array) -> jax.Array:
-    ways = real
+def _minus_log_proposal(destination: PyTree, candidates: PyTree, valid: jax.Array) -> jax.Array:
+    ways = valid
     for leaf, stacked in zip(jax.tree.leaves(destination), jax.tree.leaves(candidates), strict=True):
-        ways &= (stacked == leaf[None]).reshape(len(real), -1).all(1)
-    return jnp.log((real.sum() + 1) / ways.sum())
+        ways &= (stacked == leaf[None]).reshape(len(valid), -1).all(1)
+    return jnp.log((valid.sum() + 1) / ways.sum())
 
 
 def _table(lists: Any) -> np.ndarray:

@@ -21,7 +21,7 @@ from jaxmc.kernels.hmc import HMC
 
 
 class WithKey(Module):
-    """`function(position, key, *args)` as a plain log density, for the key with these two `words`."""
+    """`function(position, key, *args)` as a plain log density, for the key whose raw data are `words`."""
 
     function: Callable[..., Any]
     words: Array
@@ -34,13 +34,13 @@ class WithKey(Module):
 class Noisy(Composite):
     """Run `kernel` on `log_density(position, key, *args)`, which is a random estimate.
 
-    Each chain keeps a key. A step offers it a new one, and then `kernel` moves with the key held fixed.
+    Each chain keeps a key. A step proposes a new one, and then `kernel` moves with the key held fixed.
 
-    With an exact kernel the offer has a Metropolis test. The chain is then exact if the exponential of the
+    With an exact kernel the new key has a Metropolis test. The chain is then exact if the exponential of the
     estimate is unbiased, as from importance sampling or a particle filter. This is the auxiliary
     pseudo-marginal method of Murray and Graham (2016), which any kernel can use, and which can be tuned.
 
-    With an inexact kernel, such as `ULA`, every offer is taken. That suits an estimate from a minibatch.
+    With an inexact kernel, such as `ULA`, every new key is accepted. That suits an estimate from a minibatch.
 
     Attributes:
         kernel: A kernel or a kernel class. It may be a composition.

@@ -85,9 +85,8 @@ class NUTS(ScaledKernel, SearchingKernel):
     def proceed(self, search: Search, uniforms: jax.Array) -> Search:
         state, info, _, tree = search
         count = info.num_evaluations
-        size = 1 << (
-            31 - jax.lax.clz(count)
-        )  # Of the subtree, in which this leaf has the index count - size.
+        # The size of the subtree, in which this leaf has the index count - size.
+        size = 1 << (31 - jax.lax.clz(count))
 
         end = tree.growing
         origin = self.state_at(end.free, state.log_density, end.gradient)

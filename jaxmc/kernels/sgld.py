@@ -65,9 +65,9 @@ class SGLD(Kernel):
         step = jnp.asarray(self.step_size, point.dtype)
         point += step * (step / 2 * ravel_pytree(state.gradient)[0] + normal)
         moved = self._estimate(unravel(point), words % jnp.uint32(self._num_rows()))
-        sound = jnp.isfinite(moved.log_density)
-        state = select(sound, moved, state)
-        return state, Info(sound, sound, ~sound, -state.log_density, 1)
+        in_support = jnp.isfinite(moved.log_density)
+        state = select(in_support, moved, state)
+        return state, Info(in_support, in_support, ~in_support, -state.log_density, 1)
 
     def _estimate(self, free: PyTree, rows: jax.Array) -> State:
         posterior: Any = self.log_density

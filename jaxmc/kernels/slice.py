@@ -27,7 +27,8 @@ class _Bracket(NamedTuple):
 
     Attributes:
         depth: How far below the current log density the slice lies.
-        place, height: The place that was taken, and its log density, which until then is the current one.
+        place, log_density: The accepted point on the path and its log density. Until one is found, the
+            log density is the current one.
     """
 
     path: PyTree
@@ -39,7 +40,7 @@ class _Bracket(NamedTuple):
 
 
 class _SliceKernel(SearchingKernel):
-    patience: ClassVar[float] = 3.0  # A pass is cheap beside drawing a direction.
+    patience: ClassVar[float] = 3.0  # Drawing a direction costs more than a pass, so idle chains wait longer.
 
     def along(self, state: State, path: PyTree, place: PyTree) -> PyTree:
         """The unconstrained position at a place on the path."""
@@ -66,7 +67,7 @@ def _shrink(
 
 
 class Slice(ScaledKernel, _SliceKernel):
-    """Slice sampling along a random direction: it needs no gradient, and forgives its step size.
+    """Slice sampling along a random direction: it needs no gradient, and any step size will do.
 
     The bracket starts `step_size` wide in the metric's coordinates, steps out, and then shrinks.
 

@@ -19,9 +19,9 @@ class Stretch(Kernel):
     """The affine-invariant ensemble sampler, as in emcee.
 
     Each chain moves along the line through another, by a factor between 1 / `scale` and `scale`.
-    It needs no gradient and no tuning, and is blind to linear correlations. The chains are its walkers, so
-    `step` takes all their states at once, as from `jax.vmap(kernel.init)(positions)`. Half move, given the
-    other half, and then the reverse.
+    It needs no gradient and no tuning, and linear correlations do not slow it. The chains are its
+    walkers, so `step` takes all their states at once, as from `jax.vmap(kernel.init)(positions)`. Each half
+    of them moves in turn, given the other.
 
     Example:
         >>> kernel, walkers = jaxmc.Stretch(lambda x: -0.5 * x**2), np.linspace(-1, 1, 8)

@@ -13,7 +13,7 @@ from jaxmc.core.state import State
 
 
 class StringEdits(MetropolisKernel):
-    """Propose to replace, insert or delete one character, and test it.
+    """Metropolis-Hastings on strings: propose to replace, insert or delete one character.
 
     A position is a vector of indices into `alphabet`, padded at the end with -1 up to the longest length
     allowed. `encode` and `decode` convert.
@@ -59,8 +59,8 @@ class StringEdits(MetropolisKernel):
         edited = jnp.where((places == place) & (growth >= 0), (letter % size).astype(text.dtype), shifted)
         possible = jnp.where(growth > 0, length < len(text), length > 0)
         # An insertion chooses among as many places as the deletion that undoes it, and a letter besides.
-        surprise = jnp.where(possible, growth * np.log(size).item(), -jnp.inf)
-        return Proposal(self.evaluate(jnp.where(possible, edited, text)), surprise)
+        log_hastings = jnp.where(possible, growth * np.log(size).item(), -jnp.inf)
+        return Proposal(self.evaluate(jnp.where(possible, edited, text)), log_hastings)
 
     def check(self, positions: PyTree) -> None:
         given = np.asarray(positions)

@@ -9,10 +9,10 @@ from jaxmc.kernels.discrete import SiteKernel, at, choose
 
 
 class Swap(SiteKernel):
-    """Propose to exchange two entries, and test it. The draws are rearrangements of the start.
+    """Metropolis moves that exchange two entries. The draws are permutations of the start.
 
     The two may be the same entry, so the chain is never periodic.
-    `change(position, first, second, *args)` is for exchanging the entries at two different sites.
+    `change(position, first, second, *args)` may give the change in log density from exchanging two sites.
 
     Example:
         >>> kernel = jaxmc.Swap(lambda order: -1.0 * abs(jnp.diff(order)).sum())

@@ -23,14 +23,15 @@ from jaxmc.core.state import Info, State, select
 from jaxmc.kernels.hmc import HMC
 
 WIDTH, BOUNDED_WIDTH = 100.0, 5.0
-"""Of the hottest rung's Gaussian: generous, since a mode a few widths out is starved, and the rungs needed
-grow only as the log of the width. Constrained values are logs already, so theirs is less."""
+"""The standard deviation of the hottest rung's Gaussian. It is generous, since a mode a few deviations out is
+rarely visited, and the rungs needed grow only as its log. Constrained parameters are already on a log scale,
+so they get the smaller one."""
 
 FITTED = 5.0
-"""About how far Gaussians that were fitted to the modes are from them, as a ratio of widths."""
+"""About how many times wider than the modes a mixture that was fitted to them is."""
 
 RUNGS = 12, 96
-"""The fewest and the most that `sample` chooses."""
+"""The fewest and the most temperatures that `sample` chooses."""
 
 COLD, HOT = 1, 2
 """Which end of the ladder a replica touched last. It is 0 until the first time it is at the target."""
@@ -44,7 +45,8 @@ class Replicas(NamedTuple):
         reports: Each rung's last move, before the swaps.
         touched: `COLD`, `HOT` or 0.
         rejections: The chance that each pair of neighbours would have refused to swap in the last step.
-        bridges: The log means of half of each step up the ladder, from below and from above.
+        bridges: For bridge sampling: the log mean importance weight of the midpoint between each pair of
+            rungs, from the hotter one and from the colder one.
         num_steps, round_trips: Counts since the end of warm-up.
     """
 
@@ -131,7 +133,8 @@ class ParallelTempering(Composite):
     def sized(self, free: PyTree) -> Self:
         """With the defaults that suit a position of these shapes in unconstrained coordinates."""
         sizes = [leaf.size for leaf in jax.tree.leaves(free)]
-        # Narrowing a Gaussian by a factor w costs sqrt(2 d / pi) log(w) rejections, and each wants two rungs.
+        # Narrowing a Gaussian by a factor w has a communication barrier of sqrt(2 d / pi) log(w), and the
+        # best number of rungs is twice the barrier.
         narrowing = FITTED if np.ndim(self.centre) == 2 else WIDTH
         needed = 2 * np.sqrt(2 * sum(sizes) / np.pi) * np.log(narrowing)
         count = self.num_temperatures or int(np.clip(needed, *RUNGS))
@@ -211,19 +214,21 @@ class ParallelTempering(Composite):
             hottest = jax.tree.map(lambda leaf: leaf[0], frees)
             hottest = select(powers[0] == 0, path.log_prior.redraw(hottest, normal, numbers[0]), hottest)
             frees = jax.tree.map(lambda rungs, leaf: rungs.at[0].set(leaf), frees, hottest)
-        bases, fits = (terms.astype(powers.dtype) for terms in jax.vmap(path.terms)(frees))
-        memory, source = _swap(memory._replace(free=frees, reports=reports), powers, fits, numbers[1:])
+        bases, log_likelihoods = (terms.astype(powers.dtype) for terms in jax.vmap(path.terms)(frees))
+        memory, source = _swap(
+            memory._replace(free=frees, reports=reports), powers, log_likelihoods, numbers[1:]
+        )
 
         cold, info = jax.tree.map(lambda leaf: leaf[-1], (memory.free, reports.info))
-        state = self.state_at(cold, (bases + fits)[source[-1]])._replace(memory=memory)
+        state = self.state_at(cold, (bases + log_likelihoods)[source[-1]])._replace(memory=memory)
         info = info._replace(
             accepted=info.accepted | (source[-1] < len(powers) - 1),
             energy=-state.log_density,
             num_evaluations=reports.info.num_evaluations.sum() + 2 * len(powers),
         )
-        return state, info.with_fields(
-            rungs=jax.vmap(self.constrain)(memory.free)[0]
-        ) if self.keep_rungs else info
+        if self.keep_rungs:
+            info = info.with_fields(rungs=jax.vmap(self.constrain)(memory.free)[0])
+        return state, info
 
     @property
     def may_add_fields(self) -> bool:
@@ -258,20 +263,22 @@ class ParallelTempering(Composite):
         return bridge(self, base, self.from_prior)
 
 
-def _swap(memory: Replicas, powers: Array, fits: Array, coins: Array) -> tuple[Replicas, Array]:
+def _swap(memory: Replicas, powers: Array, log_likelihoods: Array, uniforms: Array) -> tuple[Replicas, Array]:
     """Offer swaps to neighbours, given each replica's log likelihood. Also return the rung each came from."""
 
-    def test(gain: Array, coin: Array) -> Info:
-        return metropolis(State((), 0 * coin), Proposal(State((), gain)), coin, hamiltonian=False)[1]
+    def test(gain: Array, uniform: Array) -> Info:
+        return metropolis(State((), 0 * uniform), Proposal(State((), gain)), uniform, hamiltonian=False)[1]
 
-    gains, rungs = jnp.diff(powers) * -jnp.diff(fits), jnp.arange(len(powers))
-    swaps = jax.vmap(test)(jnp.minimum(jnp.where(fits[:-1] == fits[1:], 0, gains), 0), coins)
+    gains, rungs = jnp.diff(powers) * -jnp.diff(log_likelihoods), jnp.arange(len(powers))
+    swaps = jax.vmap(test)(
+        jnp.minimum(jnp.where(log_likelihoods[:-1] == log_likelihoods[1:], 0, gains), 0), uniforms
+    )
     # Even and odd pairs take turns, so a replica that keeps swapping keeps its direction.
     swapped = swaps.accepted & (rungs[:-1] % 2 == memory.num_steps % 2)
     source = rungs + jnp.pad(swapped, (0, 1)) - jnp.pad(swapped, (1, 0))
     free, touched = jax.tree.map(lambda leaf: leaf[source], (memory.free, memory.touched))
-    halves = jnp.diff(powers)[None] / 2 * jnp.stack([fits[:-1], -fits[1:]])
-    count = (memory.num_steps + 1).astype(coins.dtype)
+    halves = jnp.diff(powers)[None] / 2 * jnp.stack([log_likelihoods[:-1], -log_likelihoods[1:]])
+    count = (memory.num_steps + 1).astype(uniforms.dtype)
     memory = memory._replace(
         free=free,
         touched=touched.at[-1].set(COLD).at[0].set(jnp.where(touched[0] > 0, HOT, 0)),

@@ -15,7 +15,7 @@ class ULA(ScaledKernel):
     """The unadjusted Langevin algorithm: MALA's proposal with no accept test. It is INEXACT.
 
     The bias grows with `step_size`, so nothing tunes it. A run of it can be differentiated as it is. A move
-    out of the support is refused, and counts as a divergence.
+    out of the support is rejected, and counts as a divergence.
 
     Example:
         >>> kernel = jaxmc.ULA(lambda x: -0.5 * x**2, step_size=0.1)
@@ -37,6 +37,6 @@ class ULA(ScaledKernel):
 
     def move(self, state: State, noise: Noise) -> tuple[State, Info]:
         moved = leapfrog(self, state, noise.own, self.step_size / 2, self.step_size, 1).state
-        sound = jnp.isfinite(moved.log_density)
-        state = select(sound, moved, state)
-        return state, Info(sound, sound, ~sound, -state.log_density, 1)
+        in_support = jnp.isfinite(moved.log_density)
+        state = select(in_support, moved, state)
+        return state, Info(in_support, in_support, ~in_support, -state.log_density, 1)

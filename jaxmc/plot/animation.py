@@ -1,4 +1,4 @@
-"""A film of a kernel at work."""
+"""An animation of a kernel's steps."""
 
 import html
 import os
@@ -125,7 +125,7 @@ def animate(
     title: str | None = None,
     ax: Any = None,
 ) -> Animation:
-    """Film any kernel on a target of two numbers: its proposals, acceptances and growing histograms.
+    """Animate any kernel on a two-dimensional target: its proposals, acceptances and growing histograms.
 
     Args:
         positions: One start, or several as for `run`. The first chain is followed, and all fill the
@@ -171,7 +171,7 @@ def _palette(picture: Image.Image) -> Image.Image:
     common = pixels[first[np.argsort(-counts)[:EXACT_COLOURS]]]
     palette = picture.quantize(NUM_COLOURS - EXACT_COLOURS, Image.Quantize.MAXCOVERAGE)
     colours = np.vstack([common, np.reshape(palette.getpalette() or [], (-1, 3))]).astype(int)
-    # Pillow looks colours up to six bits, so a later near twin could take the place of an exact one.
+    # Pillow looks colours up to six bits, so a later, similar colour could replace an exact one.
     twins = np.tril(abs(colours[:, None] - colours).max(-1) <= 8, -1).any(1)
     palette.putpalette(colours[~twins].ravel().tolist())
     return palette

@@ -15,7 +15,7 @@ BANDS = ((0.0, 1.0), (0.05, 0.95), (0.25, 0.75))
 """The quantiles that stand in for many curves. The outermost leaves no chain unseen."""
 
 MAX_WINDOWS = 200
-"""A band pools neighbouring draws into at most this many windows. More would look like fur."""
+"""A band pools neighbouring draws into at most this many windows. More would look ragged."""
 
 MAX_STROKES = 2000
 """A longer line keeps only its extremes in this many windows: a few for each pixel, so it looks the same."""
@@ -24,7 +24,7 @@ RANK_BINS, DRAWS_PER_BIN = 20, 10
 """The usual number of bins, and the draws that each needs to be more than noise."""
 
 LEAST_LAGS, FADED = 20, 0.05
-"""By default the lags run to twice where the mean autocorrelation has faded to this, and at least so far."""
+"""By default the lags run to twice where the mean autocorrelation falls to `FADED`, or to `LEAST_LAGS`."""
 
 
 def trace(draws: Any, *, names: Choice = None, max_quantities: int = MAX_PANELS, ax: Any = None) -> Any:
@@ -49,7 +49,7 @@ def trace(draws: Any, *, names: Choice = None, max_quantities: int = MAX_PANELS,
 
 
 def rank(draws: Any, *, names: Choice = None, max_quantities: int = MAX_PANELS, ax: Any = None) -> Any:
-    """Each chain's histogram of its draws' ranks among all chains. Chains that agree are level at 1.
+    """Each chain's histogram of its draws' ranks among all chains. Chains that agree are flat at 1.
 
     The arguments are those of `trace`.
 
@@ -117,7 +117,7 @@ def _rank_shares(values: np.ndarray, num_bins: int) -> np.ndarray:
 
 
 def _curves(ax: Axes, x: np.ndarray, curves: np.ndarray, linewidth: float = 1.2) -> None:
-    """A line for each chain while colours last. Beyond that, bands, the first chain and the oddest."""
+    """A line for each chain while colours last. Beyond that, bands, the first chain and the most atypical."""
 
     def line(curve: np.ndarray, colour: str, alpha: float, label: str) -> None:
         kept, marker = _outline(curve), "o" if len(x) == 1 else None
@@ -133,9 +133,9 @@ def _curves(ax: Axes, x: np.ndarray, curves: np.ndarray, linewidth: float = 1.2)
         for low, high in quantiles:
             band = ax.fill_between(middles, low, high, color=canvas.BLUE, alpha=0.2, linewidth=0)
         band.set_label(f"{len(curves):,} chains")
-        oddest = 1 + np.square(curves[1:] - curves.mean(0)).sum(1).argmax()
+        atypical = 1 + np.square(curves[1:] - curves.mean(0)).sum(1).argmax()
         line(curves[0], canvas.INK, 0.7, "chain 0")
-        line(curves[oddest], canvas.RED, 0.8, f"oddest other: {oddest}")
+        line(curves[atypical], canvas.RED, 0.8, f"most atypical: {atypical}")
     ax.margins(x=0)
     ax.xaxis.set_major_locator(MaxNLocator(5, integer=True, steps=[1, 2, 5, 10]))
     canvas.legend(ax)

@@ -25,7 +25,7 @@ MASSES, SHADES = (0.995, 0.95, 0.8, 0.5), ("#eef4fa", "#d9e7f4", "#bcd5eb", "#98
 """The mass inside each contour, and its colour: pale, so that a path shows on top."""
 
 FAINT, GROWTH, MAX_GROWTHS = 0.02, 0.25, 12
-"""A view grows by a quarter where its edge is over 2% of the peak, but not for ever on a flat density."""
+"""A view grows by a quarter while the density at its edge is over 2% of the maximum, up to 12 times."""
 
 
 class Grid(NamedTuple):

@@ -84,7 +84,7 @@ def _exact(chain: MarkovChain, eps: float, start: Any, num_steps: int | None, ax
 
 
 def _bounds(chain: MarkovChain, steps: np.ndarray) -> dict[str, np.ndarray]:
-    """`mixing_time_bounds`, turned round. Each is linear in log eps, so two values of eps fix it."""
+    """`mixing_time_bounds`, inverted. Each is linear in log eps, so two values of eps fix it."""
     halves, quarters = (chain.mixing_time_bounds(eps)._asdict() for eps in (0.5, 0.25))
     return {
         side: np.exp2(np.minimum(-1 - (steps - halves[side]) / (quarters[side] - halves[side]), 0))

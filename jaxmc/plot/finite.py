@@ -1,5 +1,4 @@
-"""What the plots of a finite chain share: a first check, its transitions, and how a probability is
-written."""
+"""What the plots of a finite chain share: a check of its size, its matrix, and labels for probabilities."""
 
 from typing import Any
 
@@ -29,6 +28,6 @@ def dense_matrix(chain: MarkovChain) -> np.ndarray:
     return chain._transitions().toarray()
 
 
-def chance_label(chance: float) -> str:
+def probability_label(probability: float) -> str:
     """Two digits, or as many as tell a probability just below 1 from certainty."""
-    return next((text for digits in range(2, 7) if (text := f"{chance:.{digits}g}") != "1"), "1")
+    return next((text for digits in range(2, 7) if (text := f"{probability:.{digits}g}") != "1"), "1")

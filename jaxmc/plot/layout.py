@@ -11,7 +11,7 @@ ROOM = 0.6
 """The least distance between two states, in links."""
 
 SWEEPS = 300
-"""Of stress majorisation. A lattice of 200 states has straightened by then."""
+"""Iterations of stress majorisation. A lattice of 200 states has straightened by then."""
 
 
 def layout(linked: np.ndarray) -> np.ndarray:
@@ -25,7 +25,7 @@ def layout(linked: np.ndarray) -> np.ndarray:
     hops[np.isinf(hops)] = hops[np.isfinite(hops)].max() / 2 + 1.5  # Separate parts lie side by side.
     centring = np.eye(size) - 1 / size
     values, vectors = np.linalg.eigh(-centring @ hops**2 @ centring / 2)
-    # Classical scaling gives twins one point, from which they could never part.
+    # Classical scaling puts states with the same neighbours at one point, where they would stay.
     jitter = np.random.default_rng(0).normal(0, 0.1, (size, 2))
     points = vectors[:, :-3:-1] * abs(values[:-3:-1]) ** 0.5 + jitter
     weights = squareform(squareform(hops) ** -2.0)

@@ -12,7 +12,7 @@ from jaxmc.plot.density import Density, own_target
 from jaxmc.plot.parameters import MAX_PANELS, Choice, Parameters
 
 PRIOR_REACH = 3
-"""A vague prior is shown for this many widths of the posterior on each side, which is then still a shape."""
+"""A vague prior is cropped at this many widths of the posterior on each side, to keep that visible."""
 
 
 def histogram(
@@ -29,8 +29,8 @@ def histogram(
 
     Args:
         log_density: For a position of one or two numbers, `log_density(position, *args)` or a kernel. By
-            default that of a `Result`. Or a dictionary from names to marginal log densities. None needs its
-            constant: each curve is scaled to the mass of the bars under it.
+            default that of a `Result`. Or a dictionary from names to marginal log densities. No density needs
+            its constant: each curve is scaled to the mass of the bars under it.
         limits: The range (low, high) to show, or one for each parameter.
 
     The other arguments are those of `trace`.

@@ -14,13 +14,13 @@ TRAIL = 12
 """Steps of the path that stay in view: enough to see its direction."""
 
 MAX_DOTS = 1500
-"""Of earlier draws. More would hide the density."""
+"""The most earlier draws that are shown. More would hide the density."""
 
 BINS = 36
 """The most bins: each is ten pixels wide."""
 
 HEADROOM = 4
-"""Bars are seen whole up to this many times the density's peak. Beyond that, the curve would be flat."""
+"""Bars are seen whole up to this many times the density's maximum. Beyond that, the curve would be flat."""
 
 
 class Scene:

@@ -13,11 +13,11 @@ from matplotlib.path import Path
 
 from jaxmc.finite.chain import MarkovChain
 from jaxmc.plot import canvas
-from jaxmc.plot.finite import chance_label, check_chain, dense_matrix
+from jaxmc.plot.finite import check_chain, dense_matrix, probability_label
 from jaxmc.plot.layout import layout
 
 MAX_STATES, MAX_ARROWS = 200, 800
-"""Beyond these a graph is a ball of wool."""
+"""Beyond these a graph is unreadable."""
 
 MAX_NAMED, MAX_NUMBERED = 64, 30
 """The most states, and the most arrows, whose labels have room."""
@@ -122,7 +122,7 @@ def _loop(points: np.ndarray, state: int, linked: np.ndarray, radius: float) -> 
     return points[state] + radius * reaches * np.exp(1j * (middle + turns))
 
 
-def _arrow(ax: Axes, curve: np.ndarray, chance: float, size: float, along: float | None) -> None:
+def _arrow(ax: Axes, curve: np.ndarray, probability: float, size: float, along: float | None) -> None:
     """Draw an arrow, with its probability a share `along` of the way, or else shaded by it."""
     weight = min(size / 15, 1)
     path = Path(np.stack([curve.real, curve.imag], 1), [Path.MOVETO, *[Path.CURVE4] * 3])
@@ -130,13 +130,21 @@ def _arrow(ax: Axes, curve: np.ndarray, chance: float, size: float, along: float
         path=path,
         arrowstyle="-|>",
         mutation_scale=4 + 10 * weight,
-        linewidth=0.4 + (0.3 + 2 * chance) * weight,
+        linewidth=0.4 + (0.3 + 2 * probability) * weight,
         color=canvas.INK,
-        alpha=0.2 + 0.7 * chance**0.5 if along is None else 1,
+        alpha=0.2 + 0.7 * probability**0.5 if along is None else 1,
     )
     ax.add_artist(arrow)  # Unlike add_patch, it does not measure the curve to rescale the axes.
     if along is not None:
         place = curve @ (np.array([1, 3, 3, 1]) * along ** np.arange(4) * (1 - along) ** np.arange(3, -1, -1))
         box = {"boxstyle": "round,pad=0.12", "facecolor": "white", "linewidth": 0}
         font = 6 + 3.5 * weight
-        ax.text(place.real, place.imag, chance_label(chance), ha="center", va="center", size=font, bbox=box)
+        ax.text(
+            place.real,
+            place.imag,
+            probability_label(probability),
+            ha="center",
+            va="center",
+            size=font,
+            bbox=box,
+        )

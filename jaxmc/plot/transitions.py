@@ -10,7 +10,7 @@ from matplotlib.colors import ListedColormap, LogNorm, Normalize
 
 from jaxmc.finite.chain import MarkovChain
 from jaxmc.plot import canvas
-from jaxmc.plot.finite import chance_label, check_chain, dense_matrix
+from jaxmc.plot.finite import check_chain, dense_matrix, probability_label
 
 MAX_STATES = 5000
 """Its dense matrix takes 200 MB."""
@@ -41,7 +41,7 @@ def matrix(chain: MarkovChain, *, log: bool = False, ax: Any = None) -> Axes:
     ax, far = canvas.single(ax), len(cells) * block - 0.5
     extent = -0.5, far, far, -0.5
     image = ax.imshow(cells, colours, norm, interpolation="nearest", origin="upper", extent=extent)
-    label = "chance" if block == 1 else f"largest probability in a block of {block} by {block}"
+    label = "probability" if block == 1 else f"largest probability in a block of {block} by {block}"
     ax.figure.colorbar(image, ax=ax, shrink=0.8, label=label)
     ax.set(xlabel="to", ylabel="from", xlim=(-0.5, size - 0.5), ylim=(size - 0.5, -0.5))
     ticks = np.arange(size) if size <= MAX_NAMED else canvas.spaced(size, 9)
@@ -51,7 +51,9 @@ def matrix(chain: MarkovChain, *, log: bool = False, ax: Any = None) -> Axes:
     ax.set_xticks(ticks, names, rotation=90 * crowded, **text)
     ax.set_yticks(ticks, names, **text)
     for row, column in np.argwhere(~np.ma.getmaskarray(cells)) if size <= MAX_NUMBERED else ():
-        chance = cells[row, column]
-        ink, font = "white" if norm(chance) > 0.5 else canvas.INK, min(10, 66 / size)
-        ax.text(column, row, chance_label(chance), ha="center", va="center", color=ink, fontsize=font)
+        probability = cells[row, column]
+        ink, font = "white" if norm(probability) > 0.5 else canvas.INK, min(10, 66 / size)
+        ax.text(
+            column, row, probability_label(probability), ha="center", va="center", color=ink, fontsize=font
+        )
     return ax

@@ -54,7 +54,7 @@ def check_labels(
 
 
 def labelled_names(draws: PyTree, annotations: Mapping[str, Any]) -> list[str]:
-    """The name of each scalar quantity, such as `effect[Leeds,0]`, with labels where there are some."""
+    """The name of each scalar parameter, such as `effect[Leeds,0]`, with labels where there are some."""
     names = []
     for name, leaf in named_leaves(draws):
         labels = axis_labels(name, leaf.shape[2:], annotations)

@@ -1,7 +1,7 @@
-"""Weigh the other values of discrete parameters that never moved.
+"""Estimate the odds of the other values of discrete parameters that never moved.
 
-Their conditional probability says nothing, since the real parameters have settled to suit the present value.
-So those are carried to the matching place under the other value, by Newton steps on a diagonal curvature.
+Their conditional probabilities say nothing, since the real parameters have adapted to the present value. So
+those are first moved to the matching point under the other value, by Newton steps with a diagonal Hessian.
 """
 
 from collections.abc import Sequence
@@ -19,17 +19,17 @@ from jaxmc.core.target import NotDifferentiableError, Target
 from jaxmc.diagnostics.names import Names
 
 LEAST_ODDS, LEAST_VISITS = 0.02, 20
-"""A value is missed if it has these odds, and the run should have visited it so often. Odds are rough."""
+"""A value counts as missed if its odds and its expected visits exceed these. The estimated odds are rough."""
 
 NEWTON_STEPS, PROBES, CHAINS = 4, 3, 3
 """The steps, the random directions that measure the curvature, and the chains whose median odds count."""
 
 OFFSETS = np.linspace(-2, 2, 65)
-"""A kernel's `displace` by these gives each of up to 64 values of a parameter."""
+"""Passing these offsets to a kernel's `displace` lists a discrete parameter's values, if it has up to 64."""
 
 
 def wrongly_frozen(kernel: Kernel, states: State, constant: Sequence[str], ess: float) -> str:
-    """Those of the `constant` parameters that are discrete and have other likely values, in words."""
+    """For a message, the `constant` parameters that are discrete and have other likely values."""
     real = jax.tree.leaves(kernel.real_leaves(states.free))
     if all(real):
         return ""
@@ -62,19 +62,21 @@ def _displaced(kernel: Kernel, free: PyTree) -> PyTree:
 def _log_odds(
     target: Target, like: PyTree, points: Array, real: Array, places: Array, values: Array
 ) -> Array:
-    """For each of the `points`, and each of the `values` in its place, against the present value."""
+    """At each of the `points`, the log odds of coordinate `places[k]` being `values[k]`, against its own."""
     leaves, structure = jax.tree.flatten(like)
     cuts = np.cumsum([leaf.size for leaf in leaves])[:-1]
     directions = np.random.default_rng(0).choice([-1.0, 1.0], (PROBES, len(real)))
 
-    def height(target: Target, point: Array, moved: Array) -> Array:
+    def log_density(target: Target, point: Array, moved: Array) -> Array:
         parts = zip(jnp.split(point.at[real].set(moved), cuts), leaves, strict=True)
         return target.free_log_density(
             jax.tree.unflatten(structure, [x.reshape(y.shape).astype(y.dtype) for x, y in parts])
         )
 
     def expansion(target: Target, point: Array) -> tuple[Array, Array]:
-        slope, times_hessian = jax.linearize(lambda x: jax.grad(height, 2)(target, point, x), point[real])
+        slope, times_hessian = jax.linearize(
+            lambda x: jax.grad(log_density, 2)(target, point, x), point[real]
+        )
         return slope, jnp.sqrt(
             jnp.mean(jax.vmap(times_hessian)(directions.astype(point.dtype)) ** 2, 0)
         ) + 1e-30
@@ -88,12 +90,14 @@ def _log_odds(
             wanted = slope * jnp.sqrt(new_curvature / curvature)
 
             def step(x: Array, _: None) -> tuple[Array, Array]:
-                value, gradient = jax.value_and_grad(height, 2)(target, other, x)
+                value, gradient = jax.value_and_grad(log_density, 2)(target, other, x)
                 return x + (gradient - wanted) / new_curvature, value
 
-            heights = jax.lax.scan(step, point[real], length=NEWTON_STEPS)[1]
-            return jnp.nanmax(heights) + jnp.log(curvature / new_curvature).sum() / 2
+            log_densities = jax.lax.scan(step, point[real], length=NEWTON_STEPS)[1]
+            return jnp.nanmax(log_densities) + jnp.log(curvature / new_curvature).sum() / 2
 
-        return jax.lax.map(with_value, (places, values), batch_size=16) - height(target, point, point[real])
+        return jax.lax.map(with_value, (places, values), batch_size=16) - log_density(
+            target, point, point[real]
+        )
 
     return np.asarray(jax.jit(jax.vmap(from_point, (None, 0)))(target, points))

@@ -1,4 +1,8 @@
-"""Compare draws with witnesses of mass that warm-up had not reached."""
+"""Test whether the draws cover the mass that warm-up found far from its own draws.
+
+That mass is given as weighted points, called witnesses. Their weights in any region add up to a lower bound
+on the region's mass.
+"""
 
 from typing import NamedTuple
 
@@ -9,14 +13,14 @@ from jaxmc.base.arrays import flatten_chains
 from jaxmc.base.module import PyTree
 
 UNLIKELY = 1e-3
-"""Draws miss mass if they give it under half of its share, and chance would do that less often than this."""
+"""A region is missed if its share of the draws is under half of its mass, with a p-value below this."""
 
 MOST_NUMBERS = 2**23
 """Longer runs are thinned to about this many numbers."""
 
 
 class Missing(NamedTuple):
-    """A region's least `mass`, its `share` of the draws, and the parameter that shows it best."""
+    """A lower bound on a region's `mass`, its `share` of the draws, and the parameter that shows it best."""
 
     mass: float
     share: float
@@ -27,9 +31,10 @@ def missing(witnesses: np.ndarray, weights: np.ndarray, values: PyTree, ess: flo
     """The worst region, among the tails of each parameter and of the distances from two centres.
 
     Args:
-        witnesses: What would be recorded at each, in flat rows.
-        weights: Those in any region add up to a lower bound on its mass.
-        values: The draws, with this effective sample size.
+        witnesses: One flat row for each, in the form of a recorded draw.
+        weights: One for each witness.
+        values: The draws.
+        ess: Their effective sample size.
     """
     draws = flatten_chains(values, 2)
     draws = draws[:, :: max(draws.size // MOST_NUMBERS, 1)].reshape(-1, draws.shape[-1]).astype(float)
@@ -50,7 +55,7 @@ def missing(witnesses: np.ndarray, weights: np.ndarray, values: PyTree, ess: flo
     inside = np.hstack([wanted >= edge[None] for edge in edges])
     masses = weights @ inside - 2 * np.sqrt(weights**2 @ inside)
     shares = np.concatenate([(seen >= edge[None]).mean(0) for edge in edges])
-    chances = np.where(shares < masses / 2, scipy.special.gammaincc(shares * ess + 1, masses * ess), 1)
-    if not chances[worst := chances.argmin()] < UNLIKELY:
+    p_values = np.where(shares < masses / 2, scipy.special.gammaincc(shares * ess + 1, masses * ess), 1)
+    if not p_values[worst := p_values.argmin()] < UNLIKELY:
         return None
     return Missing(masses[worst], shares[worst], int(np.argmax(weights @ abs(np.nan_to_num(witnesses)))))

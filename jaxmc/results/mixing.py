@@ -1,4 +1,4 @@
-"""Measure how well the chains have mixed, ranking only the parameters whose verdict could turn on it."""
+"""Measure how well the chains have mixed, and rank-normalise only where the verdict may depend on it."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -25,7 +25,7 @@ CLEAR_ESS_PER_CHAIN = 300
 """R-hat squared is about 1 + 2 / (ESS per chain), so with this much it is far inside its limit."""
 
 CLEAR_MARGIN = 1.15
-"""How far a bulk ESS predicted from the median's must pass the target for ranking to be needless."""
+"""Ranking is skipped if the bulk ESS, as predicted from the median's ESS, is this many times the target."""
 
 
 class Screen(NamedTuple):
@@ -73,7 +73,7 @@ def screen(draws: PyTree) -> Screen:
 
 
 def measure(draws: PyTree, screened: Screen, num_starts: int, least_ess: float, num_fits: int = 1) -> Mixing:
-    """Add bulk ESS and R-hat to `screened`. On the host, only for the parameters that it does not clear."""
+    """Add bulk ESS and R-hat to `screened`. In NumPy, skip the parameters that clearly pass."""
     xp, (num_chains, length) = namespace(draws), jax.tree.leaves(draws)[0].shape[:2]
     groups = np.arange(num_chains).reshape(num_starts, -1)
     statistics = [Series.ess_bulk, Series.rhat_rank, lambda block: _nested_rhat(block, groups)]
@@ -91,7 +91,7 @@ def measure(draws: PyTree, screened: Screen, num_starts: int, least_ess: float, 
     bulk, rhat, nested = table
     # R-hat squared exceeds 1 by about the autocorrelation time over the length of a half chain. Many
     # short chains get that allowance, for a time of 10. Nested R-hat holds them to the usual limit.
-    allowed = (RHAT_LIMIT**2 - 1) * _chance(len(bulk) // num_fits, 2 * num_chains - 1)
+    allowed = (RHAT_LIMIT**2 - 1) * _multiplicity_factor(len(bulk) // num_fits, 2 * num_chains - 1)
     shortfall = xp.maximum(
         (rhat**2 - 1) / (allowed if num_chains <= NUM_STARTS else max(allowed, 20 / length)),
         (nested**2 - 1) / (allowed + 2 / (groups.shape[1] * length)),
@@ -99,8 +99,11 @@ def measure(draws: PyTree, screened: Screen, num_starts: int, least_ess: float, 
     return Mixing(xp.where(screened.varies == 0, np.inf, xp.minimum(screened.tail, bulk)), rhat, shortfall)
 
 
-def _chance(count: int, freedom: int) -> float:
-    """How much larger than usual the largest of so many variances between half chains is, by chance alone."""
+def _multiplicity_factor(count: int, freedom: int) -> float:
+    """The factor on the limit of R-hat squared less 1 that allows for taking the largest of `count`.
+
+    The variance between half chains is about chi-squared, with `freedom` degrees of freedom.
+    """
     if count <= FEW_PARAMETERS:
         return 1.0
     largest, usual = scipy.special.chdtri(freedom, [0.5 * FEW_PARAMETERS / count, 0.5])

@@ -17,8 +17,8 @@ from jaxmc.functions.precision import precision_of
 from jaxmc.functions.user_code import call
 
 BLOCK_NUMBERS, MOST_ROWS = 2**20, 4096
-"""About the most numbers in an array of a block, and its most draws. Neither depends on how many draws
-there are, so a longer run compiles nothing."""
+"""Draws are evaluated in blocks, whose largest array has about this many numbers, and at most this many rows.
+Neither depends on how many draws there are, so a longer run compiles nothing."""
 
 
 def at_each_draw(

@@ -10,7 +10,7 @@ from jaxmc.base.module import PyTree
 from jaxmc.results.coordinates import axis_labels, named_leaves
 
 MOST_NAMED = 12
-"""Arrays that an error lists."""
+"""The most arrays that an error message names."""
 
 
 def numbered(draws: PyTree) -> list[tuple[str, np.ndarray]]:

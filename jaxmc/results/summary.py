@@ -18,7 +18,7 @@ from jaxmc.results.selection import chosen, numbered
 QUANTILES = 0.05, 0.5, 0.95
 
 MOST_ROWS, FEW_ENTRIES = 100, 5
-"""By default, a table of more rows than the first prints no more than the second of each array."""
+"""By default, a table of over `MOST_ROWS` rows prints only `FEW_ENTRIES` entries of each array."""
 
 _WORST = {"ess_bulk": np.fmin, "ess_tail": np.fmin, "rhat": np.fmax}
 _DIAGNOSTICS: dict[str, Statistic] = {
@@ -73,7 +73,7 @@ class Summary(Mapping[str, np.ndarray]):
         return len(self._columns)
 
     def __repr__(self) -> str:
-        return f"<Summary of {len(self.names)} quantities>"
+        return f"<Summary of {len(self.names)} parameters>"
 
     def __str__(self) -> str:
         rows = self._rows()

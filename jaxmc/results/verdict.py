@@ -36,7 +36,7 @@ RUNAWAY = 1e12
 """Chains that fail to mix this far out are on an improper direction."""
 
 LEAST_ROUND_TRIPS = 30
-"""Fewer fresh arrivals from the hottest rung could miss a mode that holds a tenth of the mass."""
+"""Fewer round trips through the hottest rung could miss a mode that holds a tenth of the mass."""
 
 _OF_MIXING = "divergences", "ebfmi", "stuck", "rhat", "ess", "tempering", "constant", "frozen"
 
@@ -69,7 +69,7 @@ class Draws(NamedTuple):
 
 
 class Evidence(NamedTuple):
-    """Draws, with what was measured of them.
+    """What the verdict is based on: the draws and their diagnostics. It is not the marginal likelihood.
 
     Attributes:
         kernel: What made them.
@@ -78,8 +78,8 @@ class Evidence(NamedTuple):
         least_ess: The ESS that they must reach.
         mixing: None if they are too few to measure.
         cut_short: Whether the time budget ended the run.
-        hurried: Whether it cut warm-up short, or ruled out a better kernel.
-        doubts: Witnesses of mass that warm-up missed: what would be recorded there, in rows, and weights.
+        hurried: Whether the time budget cut warm-up short, or ruled out a better kernel.
+        doubts: Pairs of points and weights that show mass far from warm-up's draws. See `missing`.
         improper: The parameters along which the density was found to have infinite mass, if any.
     """
 
@@ -108,16 +108,16 @@ class Evidence(NamedTuple):
         yield from self._kernel_problems(states)
         yield from self._geometry_problems()
         yield from self._stuck_problems()
-        heights = self.draws.log_density
-        if log_density_is_coarse(heights):
+        log_densities, dtype = self.draws.log_density, self.draws.log_density.dtype
+        if log_density_is_coarse(log_densities):
             yield Problem(
-                f"The log density is about {heights.max():.3g}, too large for {heights.dtype} to resolve its "
-                f"changes. Drop its constant terms{', or leave out dtype=' * (heights.dtype != np.float64)}.",
+                f"The log density is about {log_densities.max():.3g}, too large for {dtype} to resolve its "
+                f"changes. Drop its constant terms{', or leave out dtype=' * (dtype != np.float64)}.",
                 "precision",
             )
         if rounds_onto_bounds(self.kernel, states, self.draws.info):
             yield Problem(
-                f"Some mass lies closer to a constraint's bound than {heights.dtype} can hold, and is "
+                f"Some mass lies closer to a constraint's bound than {dtype} can hold, and is "
                 "missing. Write the log density in the log or logit of that parameter, with no constraint.",
                 "precision",
             )
@@ -125,7 +125,9 @@ class Evidence(NamedTuple):
             yield Problem(f"Chains of under {MIN_DRAWS} draws cannot be checked. Raise num_draws.", "ess")
         else:
             yield from _mixing_problems(Names(self.draws.values), self.mixing, self.least_ess)
-            yield from self._missing_mass(float(np.nanmin(self.mixing.ess, initial=heights.size)), states)
+            yield from self._missing_mass(
+                float(np.nanmin(self.mixing.ess, initial=log_densities.size)), states
+            )
 
     def _missing_mass(self, ess: float, states: State) -> Iterator[Problem]:
         names = Names(self.draws.values)
@@ -142,13 +144,13 @@ class Evidence(NamedTuple):
         constant = [names[int(k)] for k in np.flatnonzero(np.isinf(self.mixing.ess))] if self.mixing else []
         if constant and (frozen := wrongly_frozen(self.kernel, states, constant, ess)):
             yield Problem(
-                f"{frozen} never moved, though other values have mass once the real parameters follow. Sum "
-                "it out of the log density, or use ParallelTempering.",
+                f"{frozen} never moved, though other values are likely if the real parameters change too. "
+                "Sum it out of the log density, or use ParallelTempering.",
                 "frozen",
             )
 
     def _ebfmi(self) -> float:
-        """NaN with no momentum."""
+        """NaN for a kernel that has no momentum."""
         return pooled_ebfmi(self.draws.info.energy) if has_momentum(self.kernel) else np.nan
 
     def _kernel_problems(self, states: State) -> Iterator[Problem]:
@@ -209,7 +211,7 @@ def has_momentum(kernel: Kernel) -> bool:
 
 
 def pooled_ebfmi(energy: Array) -> Array:
-    """From energies shaped (..., chain, draw), against their variance over all chains."""
+    """The E-BFMI of energies shaped (..., chain, draw), with their variance pooled over all chains."""
     if energy.shape[-1] < MIN_DRAWS:
         return np.full(energy.shape[:-2], np.nan)[()]
     jumps = energy[..., 1:] - energy[..., :-1]

@@ -40,23 +40,25 @@ from jaxmc.sampling.layout import COPIES, choose_layout
 from jaxmc.sampling.starts import check_inside
 
 ISLANDS = 32
-"""Groups of particles that never trade members. Their spread gives the standard error."""
+"""Groups of particles that are resampled separately. Their spread gives the standard error."""
 
-KEPT = 0.7
+KEPT_ESS = 0.7
 """Each rise in temperature keeps this share of the effective sample size."""
 
-MOVES, MOST_ROUNDS, FORGOTTEN = 4, 40, 0.1
-"""Resampled particles move in rounds until their likelihoods correlate this little with the old ones."""
+MOVES, MOST_ROUNDS, DECORRELATED = 4, 40, 0.1
+"""Resampled particles take rounds of `MOVES` moves, until the correlation between their old and new log
+likelihoods is below `DECORRELATED`."""
 
-LEVEL = 1.1
-"""Or, as within separate modes, until they get no further than this times as far in twice the time."""
+PLATEAU = 1.1
+"""Within separate modes that correlation never falls. So moves also end once doubling their number multiplies
+the median change in log likelihood by less than this."""
 
 LEAST_MOVING, MOST_UNEVEN = 0.2, 4
-"""A run is not trusted if a lesser share of particles move, or the islands' weights have a greater mean
-square: that leaves 8 of them that count."""
+"""A run is not trusted if a smaller share of the particles move, or if the islands' normalised weights have a
+greater mean square, which leaves an effective number of 8 islands."""
 
 MOST_STAGES = 2000
-"""It bounds the time."""
+"""The most temperatures, which bounds the running time."""
 
 
 class Particles(NamedTuple):
@@ -91,13 +93,13 @@ def evidence(
     num_particles: int = 4096,
     dtype: DTypeLike = np.float64,
 ) -> Particles:
-    """The log of the likelihood's mean under the prior, and posterior draws.
+    """The log evidence (marginal likelihood) and posterior draws, by tempered sequential Monte Carlo.
 
     Args:
         posterior: The likelihood must keep its constant terms. The prior need not.
         draw_prior: `draw_prior(key)` is one exact draw from the prior.
         kernel: The move to tune. By default HMC, or a random walk if there is no derivative.
-        num_particles: Rounded up to a multiple of 32. The standard error falls as its root.
+        num_particles: Rounded up to a multiple of 32. The standard error falls as its square root.
         dtype: As for `sample`.
 
     Example:
@@ -118,7 +120,7 @@ def evidence(
         rng = arguments.generator(key)
         target = snapshot(Target(posterior, args=args, constraints=constraints))
         starts = jax.vmap(partial(call, draw_prior))(chain_keys(key, (whole_islands(num_particles),)))
-        return announced(_on_users_scale(bridge(target, None), target, starts, kernel, rng))
+        return _warned(_on_users_scale(bridge(target, None), target, starts, kernel, rng))
 
 
 def update(
@@ -158,7 +160,7 @@ def update(
     with working_in(dtype):
         old, new = (snapshot(Target(log_density, args=x, constraints=constraints)) for x in (args, new_args))
         path = between(Partial(Target.free_log_density, old), new)
-        return announced(_on_users_scale(path, new, starts, kernel, rng))
+        return _warned(_on_users_scale(path, new, starts, kernel, rng))
 
 
 def whole_islands(num_particles: int) -> int:
@@ -168,7 +170,7 @@ def whole_islands(num_particles: int) -> int:
     return count
 
 
-def announced(outcome: Outcome) -> Particles:
+def _warned(outcome: Outcome) -> Particles:
     """The particles, after a warning to the caller of a public function if they cannot be trusted."""
     warn_unless_mixed(outcome.mixed, depth=4)
     return outcome.particles
@@ -192,7 +194,7 @@ def log_mean(logs: np.ndarray) -> Estimate:
 
 
 def temper(path: Posterior, free: PyTree, kernel: Kernel | None, rng: np.random.Generator) -> Outcome:
-    """Carry draws of the base of a path to its end, in unconstrained coordinates."""
+    """Move unconstrained draws of `path` at inverse temperature 0 to inverse temperature 1."""
     if kernel is None:
         try:  # As a part, HMC is tuned to the shape within a mode, and not to the distance between modes.
             return temper(path, free, Cycle(no_density, [HMC]), rng)
@@ -235,11 +237,11 @@ def _temper(
     warmup = backend.call(controller.begin, schedule, moves, states)
     powers, log_weights, unmixed, steps = [0.0], np.zeros(ISLANDS), 0, 0
 
-    def fits_at(free: PyTree) -> np.ndarray:
-        return np.asarray(_fits(path, free, version), float).reshape(ISLANDS, -1)
+    def log_likelihoods_at(free: PyTree) -> np.ndarray:
+        return np.asarray(_log_likelihoods(path, free, version), float).reshape(ISLANDS, -1)
 
     def move(rows: np.ndarray, before: np.ndarray) -> tuple[PyTree, np.ndarray, bool]:
-        """Particles copied from `rows`, moved until they have forgotten the likelihoods `before`."""
+        """Resample the particles at `rows`, and move them until they decorrelate from `before`."""
         nonlocal warmup, steps
         engine.target = at_temperature(moves, path, powers[-1])
         states = jax.device_get(_states(engine.target, jax.tree.map(lambda leaf: leaf[rows], free), version))
@@ -257,28 +259,30 @@ def _temper(
                 steps + MOVES * thin,
             )
             moved = backend.fetch(states.free)
-            after = fits_at(moved)
+            after = log_likelihoods_at(moved)
             distances.append(np.median(abs(after.ravel() - before)))
-            levelled = len(distances) > 1 and 0 < distances[-1] < LEVEL * distances[len(distances) // 2 - 1]
-            if levelled or not np.corrcoef(before, after.ravel())[0, 1] > FORGOTTEN + 2 / np.sqrt(count):
+            plateaued = (
+                len(distances) > 1 and 0 < distances[-1] < PLATEAU * distances[len(distances) // 2 - 1]
+            )
+            if plateaued or not np.corrcoef(before, after.ravel())[0, 1] > DECORRELATED + 2 / np.sqrt(count):
                 return moved, after, True
         return moved, after, bool(window.info.accepted.any(0).mean() > LEAST_MOVING)
 
-    fits = fits_at(free)
-    if not np.isfinite(fits).any(1).all():
+    log_likes = log_likelihoods_at(free)
+    if not np.isfinite(log_likes).any(1).all():
         raise ValueError(
-            f"The likelihood is zero or NaN at {np.isinf(fits).sum():,} of {count:,} starting draws, which "
-            "is too many. Check the data for NaN, or raise num_particles."
+            f"The likelihood is zero or NaN at {np.isinf(log_likes).sum():,} of {count:,} starting "
+            "draws, which is too many. Check the data for NaN, or raise num_particles."
         )
     while powers[-1] < 1:
-        rise = _next_rise(fits.ravel(), 1 - powers[-1]) if len(powers) < MOST_STAGES else 1 - powers[-1]
+        rise = _next_rise(log_likes.ravel(), 1 - powers[-1]) if len(powers) < MOST_STAGES else 1 - powers[-1]
         powers.append(1.0 if rise == 1 - powers[-1] else powers[-1] + rise)
-        log_weights += scipy.special.logsumexp(rise * fits, axis=1) - np.log(fits.shape[1])
-        rows = [k * len(own) + systematic(rise * own, len(own), rng) for k, own in enumerate(fits)]
-        free, fits, mixed = move(np.concatenate(rows), fits)
+        log_weights += scipy.special.logsumexp(rise * log_likes, axis=1) - np.log(log_likes.shape[1])
+        rows = [k * len(own) + systematic(rise * own, len(own), rng) for k, own in enumerate(log_likes)]
+        free, log_likes, mixed = move(np.concatenate(rows), log_likes)
         unmixed += not mixed
     # Islands count in proportion to their evidence.
-    free, *_ = move(systematic(np.repeat(log_weights, fits.shape[1]), count, rng), fits)
+    free, *_ = move(systematic(np.repeat(log_weights, log_likes.shape[1]), count, rng), log_likes)
 
     estimate = log_mean(log_weights)
     shares = np.exp(log_weights - estimate.value)
@@ -287,12 +291,13 @@ def _temper(
     return Outcome(Particles(draws, estimate, np.array(powers)), not failed)
 
 
-def _next_rise(fits: np.ndarray, most: float) -> float:
-    fits = fits[np.isfinite(fits)]
+def _next_rise(log_likes: np.ndarray, most: float) -> float:
+    """The rise in inverse temperature, up to `most`, that keeps `KEPT_ESS` of the effective sample size."""
+    log_likes = log_likes[np.isfinite(log_likes)]
 
     def spare(log_rise: float) -> float:
-        weights = np.exp(np.exp(log_rise) * (fits - fits.max()))
-        return weights.mean() ** 2 / (weights**2).mean() - KEPT
+        weights = np.exp(np.exp(log_rise) * (log_likes - log_likes.max()))
+        return weights.mean() ** 2 / (weights**2).mean() - KEPT_ESS
 
     if spare(np.log(most)) >= 0:
         return most
@@ -300,7 +305,7 @@ def _next_rise(fits: np.ndarray, most: float) -> float:
 
 
 @partial(jax.jit, static_argnums=2)
-def _fits(path: Posterior, free: PyTree, version: bytes) -> jax.Array:
+def _log_likelihoods(path: Posterior, free: PyTree, version: bytes) -> jax.Array:
     return jax.vmap(path.terms)(free)[1]
 
 

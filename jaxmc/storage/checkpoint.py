@@ -1,4 +1,4 @@
-"""A checkpoint: one file that is whole after a kill or a full disk at any moment, with no file beside it.
+"""A checkpoint: a single file that stays valid if the process is killed or the disk fills at any moment.
 
 A header says which bytes hold its records. New records are written elsewhere in the file and flushed to the
 disk, and only then does the header point to them. docs/formats.md gives the format.
@@ -76,9 +76,9 @@ class Checkpoint:
         return Contents(records[0][0], records[-1][1], [np.concatenate(each, 1) for each in pieces])
 
     def write(self, contents: Contents, series: Any) -> None:
-        """Make these the contents. Within one `series`, `fixed` stays and draws are only added."""
+        """Store `contents`. While `series` is unchanged, so is `fixed`, and only new draws are appended."""
         (start, end), (fixed, state, draws) = self._span(), contents
-        # Old states are dead weight, so all is written afresh once they may fill most of the file.
+        # Only the last state is read, so the file is rewritten once old states may fill most of it.
         adds = (
             series == self._series
             and end - start < 2 * (self._first_size + sum(x.nbytes for x in draws))

@@ -18,20 +18,21 @@ from jaxmc.core.kernel import Kernel
 from jaxmc.core.state import Info, State, info_from
 
 VERSION = 2
-"""Of every stored format. docs/formats.md describes them."""
+"""The version of every stored format. docs/formats.md describes them."""
 
 
 class StorageError(ValueError):
     """A file is damaged, too new, of another run, or cannot be written. What it held is left as it is.
 
-    >>> import pathlib, tempfile
-    >>> with tempfile.TemporaryDirectory() as folder:
-    ...     _ = pathlib.Path(folder, "notes.txt").write_text("Not a result.")
-    ...     try:
-    ...         jaxmc.load(f"{folder}/notes.txt")
-    ...     except jaxmc.StorageError as error:
-    ...         print("not written by jaxmc" in str(error))
-    True
+    Example:
+        >>> import pathlib, tempfile
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     _ = pathlib.Path(folder, "notes.txt").write_text("Not a result.")
+        ...     try:
+        ...         jaxmc.load(f"{folder}/notes.txt")
+        ...     except jaxmc.StorageError as error:
+        ...         print("not written by jaxmc" in str(error))
+        True
     """
 
 
@@ -94,8 +95,8 @@ def disk_errors(path: Any) -> Iterator[None]:
         raise
     except OSError as error:
         raise StorageError(
-            f"{path} cannot be written: {error.strerror or error}. What was stored is whole. Free some "
-            "room, or use another path."
+            f"{path} cannot be written: {error.strerror or error}. What was stored is intact. Free some "
+            "space, or use another path."
         ) from error
 
 

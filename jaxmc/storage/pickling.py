@@ -1,4 +1,4 @@
-"""Pickle a tree that holds functions, and do without those that cannot come along."""
+"""Pickle a tree that holds functions, with a fallback for when those cannot be pickled or found."""
 
 import pickle
 from contextlib import suppress
@@ -11,7 +11,7 @@ type Packed = tuple[bytes | None, PyTree]
 
 
 def packed(tree: PyTree, plain: PyTree) -> Packed:
-    """`tree` as bytes if that can be, and as a stand-in, what a saved file would hold of `plain`."""
+    """`tree` pickled, or None if that fails, and a fallback: `plain` without its functions."""
     stand_in = codec.without_code(plain)
     for module in ("pickle", "cloudpickle"):
         # Each object raises as it likes: a lambda, a traced program, an open file.

@@ -69,7 +69,7 @@ def test_one_stuck_chain_in_4096_is_drawn_and_named():
     draws[1234] = 6
     (trace,), (rank,), (lags,) = (f(draws) for f in (plot.trace, plot.rank, plot.autocorrelation))
     for ax in trace, rank, lags:
-        assert legend(ax) == ["4,096 chains", "chain 0", "oddest other: 1234"]
+        assert legend(ax) == ["4,096 chains", "chain 0", "most atypical: 1234"]
         assert len(ax.lines) + len(ax.collections) <= 6
     assert (trace.lines[1].get_ydata() == 6).all() and (lags.lines[1].get_ydata() == 1).all()
     np.testing.assert_array_equal(rank.lines[1].get_ydata()[::2], [0, 0, 0, 4])

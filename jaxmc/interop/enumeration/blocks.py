@@ -21,7 +21,7 @@ from jaxmc.kernels.chromatic import ChromaticGibbs, Colouring
 from jaxmc.kernels.integer_walk import IntegerWalk
 
 SWEEPS = 3
-"""Of a walk on counts, for each trajectory of the continuous parameters, which costs about as much."""
+"""Sweeps of `IntegerWalk` for each HMC trajectory of the continuous parameters. They cost about the same."""
 
 _JUMPS = np.array([0, *(sign * 2**power for power in range(25) for sign in (1, -1))])
 """How far a count is moved in the search for a start that the data allow."""

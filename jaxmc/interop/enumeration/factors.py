@@ -35,9 +35,9 @@ class Factors(NamedTuple):
 
 
 class FactorGraph:
-    """Of `function(position) -> (log density, dictionary of arrays)`, in the entries of some sites.
+    """The factor graph of `function(position) -> (log density, dictionary of arrays)`.
 
-    These are numbered in the order of `sites`, and within each in row-major order.
+    Its variables are the entries of `sites`, numbered site by site in row-major order.
     """
 
     def __init__(
@@ -60,7 +60,7 @@ class FactorGraph:
     def factors(
         self, position: Mapping[str, Any], domains: Mapping[str, Sequence[Any]] | None, budget: Budget
     ) -> Factors:
-        """At every value in the `domains` of the sites, or with None, just at their values in `position`."""
+        """The factors at every value in the sites' `domains`. With None, only at the values in `position`."""
         given, count = {name: _plain(value) for name, value in position.items()}, 0
         for name in self.sites:
             value, shape = given[name].values, given[name].shape
@@ -144,7 +144,7 @@ class FactorGraph:
         return needed
 
     def _indices(self, varying: set[int]) -> dict[int, np.ndarray]:
-        """The integers, from the data alone, that steer the discrete variables or count a loop's steps."""
+        """The integers that depend only on the data, and index discrete variables or count in a loop."""
         keys = [
             id(var)
             for equation in self._jaxpr.eqns
@@ -179,7 +179,10 @@ class FactorGraph:
         return terms
 
     def _linear_parts(self, equation: Any) -> list[tuple[Any, float, tuple[tuple[int, int], ...]]]:
-        """If the sum of the result is one of multiples of the sums of operands: each, with its multiple."""
+        """If sum(result) is linear in the sums of the operands, each operand with its coefficient. Else none.
+
+        A coefficient is a constant, and scalars of the trace with their powers.
+        """
         name, operands, size = equation.primitive.name, equation.invars, equation.outvars[0].aval.size
         given, made = (var.aval.dtype for var in (*operands[:1], equation.outvars[0]))
         is_real = jnp.issubdtype(made, jnp.floating)

@@ -1,4 +1,4 @@
-"""Write out the calls and loops that discrete variables pass through, so that entries can be followed."""
+"""Inline the calls and loops that discrete variables pass through, so that each entry's inputs are known."""
 
 from collections.abc import Callable, Sequence
 from functools import cache, partial
@@ -15,7 +15,7 @@ _CALLS = "jit", "closed_call", "remat2", *CUSTOM_DERIVATIVES
 
 
 def inlined(jaxpr: Any, inputs: Sequence[Any], marked: Sequence[bool], loops: bool = True) -> list[Any]:
-    """The outputs of a jaxpr, with the calls and scans that a `marked` input reaches written out."""
+    """The outputs of a jaxpr, with the calls and scans that a `marked` input reaches inlined."""
     reached = {id(var) for var, flag in zip(jaxpr.invars, marked, strict=True) if flag}
     columns: dict[int, list[tuple[Any, bool]]] = {}  # Of stacked indices: each, and whether it is marked.
 

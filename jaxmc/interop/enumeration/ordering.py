@@ -12,15 +12,15 @@ import numpy as np
 from jaxmc.interop.enumeration.tables import ABSENT, Budget, TooCostlyError
 
 MOST_STAGES = 32
-"""Each is compiled apart."""
+"""Each stage is compiled separately, so this bounds the time to compile."""
 
 
 class Stage(NamedTuple):
-    """Paths of the clique tree, side by side. A mixture has many of one step, and a chain one long one.
+    """Paths of the clique tree, side by side. A mixture has many short paths, and a chain one long one.
 
     Attributes:
-        cliques: Shaped (step, path, axis): the variable that is eliminated, then those that it is still tied
-            to. Short paths are padded at their start with `ABSENT`.
+        cliques: Shaped (step, path, axis): the variable that is eliminated, then its remaining
+            neighbours. Short paths are padded at their start with `ABSENT`.
         sizes: The number of values along each axis.
         onward: The axes of a step's clique that the message from the step before has.
     """
@@ -91,7 +91,7 @@ def neighbours(count: int, factors: Sequence[np.ndarray]) -> list[set[int]]:
 
 
 def _eliminated(sizes: list[int], factors: Sequence[np.ndarray], budget: Budget) -> dict[int, set[int]]:
-    """The variables in order of minimum degree, each with those that it is tied to when its turn comes."""
+    """The variables in order of minimum degree, each with its neighbours when it is eliminated."""
     tied, done = neighbours(len(sizes) - 1, factors), dict[int, set[int]]()
     queue = sorted((len(others), each) for each, others in enumerate(tied))
     while queue:

@@ -30,7 +30,7 @@ ASKED = Budget(2**26, 2**26, 2**26)
 
 
 class Summed:
-    """A model without the sites in `domains`, which lists the values of each.
+    """A model with the sites in `domains` summed out. `domains` lists the values of each.
 
     Args:
         evaluate: From a position, the log density and the parameters on their own scales.
@@ -39,7 +39,7 @@ class Summed:
 
     Attributes:
         init: The model's, without these sites.
-        density: Their marginal log density, of a position like `init`.
+        density: The marginal log density, of a position like `init`.
         constrain: From such a position, the other parameters.
         draw: From those, an exact draw of these sites.
     """

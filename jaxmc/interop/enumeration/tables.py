@@ -16,11 +16,11 @@ MOST_SLOTS = 18
 
 
 class TooCostlyError(Exception):
-    """The discrete variables are too closely tied to be followed, or summed out."""
+    """The factors of the discrete variables are too large to tabulate, or to sum out."""
 
 
 class Budget(NamedTuple):
-    """A table is affordable if it is `small`, or has `few` configurations and at `most` so many numbers."""
+    """A table is affordable if it is `small`, or has `few` joint values and at `most` this many numbers."""
 
     small: int = 2**18
     few: int = 2**9
@@ -35,8 +35,9 @@ class Budget(NamedTuple):
 
 
 class Table(NamedTuple):
-    """Variables are numbered, and each entry of the array names its own in a few slots.
+    """An array, tabulated over the discrete variables that each of its entries depends on.
 
+    Variables are numbered. A slot gives, for each entry, the number of one variable that it depends on.
     So `P[z[:-1], z[1:]]` has two slots, however long `z` is. An axis along which `values` or a slot does not
     vary has length 1 there, and that table is no larger than `P`.
 
@@ -59,7 +60,7 @@ class Table(NamedTuple):
 
     @property
     def stored(self) -> tuple[int, ...]:
-        """The shape that is held of the array."""
+        """The array's shape as it is stored, with length 1 on any axis that is broadcast."""
         return self.values.shape[len(self.slots) :]
 
     def expanded(self, shape: Sequence[int] | None = None) -> Any:
@@ -107,7 +108,7 @@ class Slots:
 
 
 def spread(values: Any, axes: Sequence[int], shape: Sequence[int]) -> Any:
-    """`values`, broadcast to `shape`, of whose axes it has these."""
+    """`values` broadcast to `shape`. Its axis k becomes the axis `axes[k]`."""
     if list(axes) != sorted(axes):
         values = jnp.transpose(values, np.argsort(axes).tolist())
     if values.shape == tuple(shape):
@@ -125,7 +126,7 @@ def compressed(array: np.ndarray) -> np.ndarray:
 
 
 def picked(values: Any, places: np.ndarray) -> Any:
-    """`values[..., places]`, by a slice if that can be: its derivative is far cheaper than a gather's."""
+    """`values[..., places]`, by a slice if possible: its derivative is far cheaper than a gather's."""
     flat = places.ravel()
     step = int(flat[1] - flat[0]) if flat.size > 1 else 1
     if not flat.size:
