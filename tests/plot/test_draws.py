@@ -106,7 +106,7 @@ def test_autocorrelation_is_the_diagnostic():
         ("s", ["s.a"]),
     ],
 )
-def test_quantities_are_chosen_by_name(names, expected):
+def test_parameters_are_chosen_by_name(names, expected):
     w = normal(1, 5, 2, 3)
     axes = plot.trace({"sd": w[..., 1, 2], "s": {"a": w[..., 0, 2]}, "layer": {"w": w}}, names=names)
     assert titles(axes) == expected
@@ -114,7 +114,7 @@ def test_quantities_are_chosen_by_name(names, expected):
     np.testing.assert_array_equal(axes[0].lines[0].get_ydata(), w[0, :, row, 2])
 
 
-def test_a_million_quantities_are_capped_with_a_warning():
+def test_a_million_parameters_are_capped_with_a_warning():
     draws = np.broadcast_to(normal(2, 5, 1), (2, 5, 10**6))
     with pytest.warns(UserWarning, match=r"first 12 of 1,000,000 parameters.*names='x\[12\]'") as caught:
         assert len(plot.trace(draws)) == 12
