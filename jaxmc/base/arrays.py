@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmc.base.arguments import is_key, namespace
+from jaxmc.base.arguments import is_key, is_traced, namespace
 from jaxmc.base.module import Array, PyTree
 
 
@@ -78,6 +78,27 @@ def flatten_chains(tree: PyTree, axes: int = 1) -> Any:
         return None
     xp = namespace(leaves)
     return xp.asarray(leaves[0]) if len(leaves) == 1 else xp.concatenate(leaves, -1)
+
+
+def constant(value: Array) -> Array:
+    """`value` without its derivative. Under `jax.grad` alone, that is a known array."""
+    if isinstance(value, jax.Array):
+        value = jax.lax.stop_gradient(value)
+    return value if is_traced(value) else np.asarray(value)
+
+
+def log(value: Array) -> Array:
+    """The logarithm, with no warning at 0 and a derivative of 0 there."""
+    xp = namespace(value)
+    return xp.where(value == 0, -np.inf, xp.log(xp.where(value == 0, 1, value)))
+
+
+def log_sum(terms: Array) -> Array:
+    """log(sum(exp(terms))) along the first axis, which is -inf with a derivative of 0 if every term is."""
+    xp = namespace(terms)
+    top = constant(terms).max(0, initial=-np.inf)
+    top = xp.where(xp.isfinite(top), top, 0)
+    return log(xp.exp(terms - top[None]).sum(0)) + top
 
 
 def clip(value: Array, low: Array, high: Array) -> Array:

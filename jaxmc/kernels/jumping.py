@@ -11,6 +11,7 @@ from jax.flatten_util import ravel_pytree
 from jaxmc.adapt.base import Adapter, Phase, Window
 from jaxmc.adapt.hamiltonian import Paths, Trajectories
 from jaxmc.base.arguments import namespace
+from jaxmc.base.arrays import log_sum
 from jaxmc.base.module import Array, Module, PyTree
 from jaxmc.core.metrics import DenseMetric, Metric
 from jaxmc.core.metropolis import Proposal, metropolis
@@ -63,12 +64,6 @@ class Modes(Module):
         xp, terms, rows = namespace(points, labels, self), self.log_terms(points), np.arange(len(points))
         chances, slopes = terms - log_sum(terms)[None], -self.whitened(points) @ self.inverses
         return chances[labels, rows], slopes[labels, rows] - (xp.exp(chances)[..., None] * slopes).sum(0)
-
-
-def log_sum(terms: Array) -> Array:
-    """The log of the sum of exponentials along the first axis."""
-    xp, top = namespace(terms), terms.max(0)
-    return top + xp.log(xp.exp(terms - top[None]).sum(0))
 
 
 class JumpingHMC(StandardisedHMC):
