@@ -7,10 +7,11 @@ import numpy as np
 import scipy
 
 from jaxmc.base.arguments import is_traced, namespace
+from jaxmc.base.arrays import constant, log_sum
 from jaxmc.base.host import serial_blas
 from jaxmc.base.module import Array
 from jaxmc.finite import masses, traced_masses
-from jaxmc.finite.backend import constant, defined, dot, log_sum
+from jaxmc.finite.backend import defined, dot
 from jaxmc.finite.base import Chain
 from jaxmc.finite.graph import Graph
 from jaxmc.finite.iterative import beyond_range
@@ -103,7 +104,8 @@ def class_masses(chain: Chain, exact_logs: bool) -> Masses:
         if isinstance(chain._rows, Sparse):
             return _sparse_masses(chain, exact_logs)
         if is_traced(chain._rows):
-            return traced_masses.dense(chain._rows, chain._given, exact_logs)
+            given, totals = chain._given
+            return traced_masses.dense(given, totals, exact_logs)
         with serial_blas() if chain.num_states in SERIAL_STATES else nullcontext():
             return masses.dense(chain._dense("stationary", 4), chain._graph, exact_logs)
 

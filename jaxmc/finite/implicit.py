@@ -4,6 +4,7 @@ A derivative rests on differences between states. In a chain that lingers, those
 values, and subtraction would lose them. They are then carried through the elimination, at O(n³).
 """
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -13,8 +14,9 @@ import numpy as np
 
 from jaxmc.base.arguments import namespace
 from jaxmc.base.module import Array
-from jaxmc.finite import elimination
-from jaxmc.finite.backend import bounded_exp, divide, dot, put, repeat, seldom
+from jaxmc.finite import elimination, sweep
+from jaxmc.finite.backend import all_batched, bounded_exp, divide, dot, put, repeat, seldom
+from jaxmc.finite.stochastic import rescaled
 
 LOST_DIGITS = 0.45
 """The share of a float's digits that a derivative may lose to subtraction: 7 of 16."""
@@ -31,36 +33,71 @@ def leaving(matrix: jax.Array) -> jax.Array:
     return jnp.where(jnp.eye(len(matrix), dtype=bool), 0, matrix).sum(1)
 
 
-def lingers(packed: jax.Array, leaving: jax.Array) -> jax.Array:
-    """Whether the jumps before the end, which multiply a rounding error, are too many."""
-    most = max(float(np.finfo(packed.dtype).eps) ** -LOST_DIGITS, JUMPS_PER_STATE * len(packed))
-    return ~(elimination.solve(packed, leaving) <= most).all()
+def most_jumps(packed: jax.Array, leaving: jax.Array) -> jax.Array:
+    """The mean number of jumps before the end, from the worst start."""
+    return elimination.solve(packed, leaving).max()
+
+
+def lingers(jumps: jax.Array, num_states: int) -> jax.Array:
+    """Whether `most_jumps`, which multiply a rounding error, are too many."""
+    return ~(jumps <= max(float(np.finfo(jumps.dtype).eps) ** -LOST_DIGITS, JUMPS_PER_STATE * num_states))
 
 
 def solve(
-    matrix: jax.Array,
-    stop: jax.Array,
-    right: jax.Array,
-    packed: jax.Array,
-    order: Any = None,
-    left: bool = False,
+    matrix: jax.Array, stop: jax.Array, right: jax.Array, packed: jax.Array, order: Any = None
 ) -> jax.Array:
-    """M⁻¹ right, or right M⁻¹ if `left`, for the chain that ends at `stop`. It has all derivatives."""
+    """M⁻¹ right, for the chain that ends at `stop`. It has all derivatives."""
+    inverses = (_ignoring(_by_factors, transpose, packed, order) for transpose in (False, True))
+    return jax.lax.custom_linear_solve(lambda values: _applied(matrix, stop, values, False), right, *inverses)
 
-    def apply(values: jax.Array) -> jax.Array:
-        free, moves = jnp.where(stop, 0, values), jnp.where(jnp.eye(len(matrix), dtype=bool), 0, matrix)
-        return jnp.where(stop, values, moves.sum(1) * free - dot(moves.T if left else moves, free))
 
-    def inverse(transpose: bool) -> Any:
-        def by_factors(_: Any, values: jax.Array) -> jax.Array:
-            values = values if order is None else values[order]
-            for lower in (not transpose, transpose):
-                values = elimination.triangular(packed, values, lower, transpose)
-            return values if order is None else values[jnp.argsort(order)]
+def solve_left(
+    given: jax.Array, totals: jax.Array, stop: jax.Array, left: jax.Array, packed: jax.Array
+) -> jax.Array:
+    """left M⁻¹, likewise, for a matrix as it was `given`, with its row `totals` and its states in order."""
+    parts = *jax.lax.stop_gradient((given, totals)), stop, packed
+    inverses = (_ignoring(_by_factors_or_sweep, transpose, *parts) for transpose in (True, False))
+    return jax.lax.custom_linear_solve(
+        lambda values: _applied(rescaled(given, totals), stop, values, True), left, *inverses
+    )
 
-        return by_factors
 
-    return jax.lax.custom_linear_solve(apply, right, inverse(left), inverse(not left))
+def _applied(matrix: jax.Array, stop: jax.Array, values: jax.Array, transpose: bool) -> jax.Array:
+    free, moves = jnp.where(stop, 0, values), jnp.where(jnp.eye(len(matrix), dtype=bool), 0, matrix)
+    return jnp.where(stop, values, moves.sum(1) * free - dot(moves.T if transpose else moves, free))
+
+
+def _ignoring(inverse: Callable[..., jax.Array], *args: Any) -> Callable[..., jax.Array]:
+    """`inverse` as `custom_linear_solve` calls it: with a product that a direct method has no use for."""
+    return lambda _, values: inverse(*args, values)
+
+
+def _by_factors(transpose: bool, packed: jax.Array, order: Any, values: jax.Array) -> jax.Array:
+    values = values if order is None else values[order]
+    for lower in (not transpose, transpose):
+        values = elimination.triangular(packed, values, lower, transpose)
+    return values if order is None else values[jnp.argsort(order)]
+
+
+def _by_factors_or_sweep(transpose: bool, *parts: jax.Array) -> jax.Array:
+    """A batch of small chains is eliminated again, which is faster than to store and read their factors."""
+
+    def by_factors(given: Array, totals: Array, stop: Array, packed: Array, values: Array) -> Array:
+        return _by_factors(transpose, packed, None, values)
+
+    inverse = jax.custom_batching.custom_vmap(by_factors)
+
+    @inverse.def_vmap
+    def _(size: int, batched: Any, *batch: jax.Array) -> tuple[jax.Array, bool]:
+        if not batched[0] or batch[0].shape[-1] > sweep.MOST_STATES:
+            return jax.vmap(by_factors, [0 if flag else None for flag in batched])(*batch), True
+        given, totals, stop, _, values = all_batched(size, batched, batch)
+        found, _ = sweep.in_pieces(
+            sweep.visited if transpose else sweep.accumulated, given, totals, values, stop
+        )
+        return jnp.where(stop, values, found), True
+
+    return inverse(*parts)
 
 
 def differences(packed: Array, costs: Array, exits: Array, order: Array) -> Array:

@@ -10,10 +10,11 @@ import numpy as np
 import scipy
 
 from jaxmc.base.arguments import is_traced, namespace
+from jaxmc.base.arrays import constant
 from jaxmc.base.host import on_cpu, serial_blas
 from jaxmc.base.module import Array
 from jaxmc.finite import elimination, implicit, sweep
-from jaxmc.finite.backend import all_batched, constant, dot, numerical, seldom, when
+from jaxmc.finite.backend import all_batched, dot, numerical, seldom, when
 from jaxmc.finite.base import Chain
 from jaxmc.finite.graph import Drain, Graph, ask
 from jaxmc.finite.reduction import Reduction
@@ -179,6 +180,7 @@ def _(solve: Callable[..., Any], primals: Any, tangents: Any) -> tuple[Array, Ar
         return jnp.where(finite & finite[:, None] & jnp.isfinite(exact), exact - rough, 0)
 
     leaving = implicit.leaving(jax.lax.stop_gradient(matrix))
-    gains += when(implicit.lingers(packed, leaving[order]), lost_digits, lambda: jnp.zeros_like(matrix))
+    lingers = implicit.lingers(implicit.most_jumps(packed, leaving[order]), len(matrix))
+    gains += when(lingers, lost_digits, lambda: jnp.zeros_like(matrix))
     extra = jnp.where(stop | ~finite, 0, tangents[1] + (tangents[0] * gains).sum(1))
     return totals, jnp.where(finite, implicit.solve(matrix, stop, extra, packed, order), 0)

@@ -14,8 +14,8 @@ import jax.numpy as jnp
 
 from jaxmc.base.arguments import is_traced, namespace
 from jaxmc.base.host import on_cpu
-from jaxmc.base.module import Array
-from jaxmc.finite.backend import repeat
+from jaxmc.base.module import Array, PyTree
+from jaxmc.finite.backend import all_batched, repeat
 from jaxmc.finite.elimination import least_flow
 
 MOST_STATES = 80
@@ -27,26 +27,39 @@ SHORT_ROWS = 24
 SHORT_BLOCK, LONG_BLOCK = 4, 8
 """The most states eliminated in one pass, for short and long rows. More would spill from the registers."""
 
-SHORT_PIECE, LONG_PIECE = 10_000, 56_000
-"""The entries taken at once on a CPU: few enough to stay in one core's cache."""
+SHORT_PIECE, LONG_PIECE = 10_000, 128_000
+"""The entries taken at once on a CPU: few enough to stay in the cores' caches."""
 
 
-def in_pieces(solve: Callable[..., Any], matrices: jax.Array, *vectors: jax.Array) -> tuple[Array, Array]:
-    """`laws` or `accumulated`, a piece at a time on a CPU."""
-    size, states, _ = matrices.shape
+def in_pieces(solve: Callable[..., PyTree], matrices: jax.Array, *vectors: PyTree) -> PyTree:
+    """A function of this module, a piece at a time on a CPU. An outer vmap joins the batch."""
+    whole = jax.custom_batching.custom_vmap(functools.partial(_by_pieces, jax.jit(solve, inline=True)))
+
+    @whole.def_vmap
+    def _(size: int, batched: Any, *batches: PyTree) -> PyTree:
+        found = whole(*(part.reshape(-1, *part.shape[2:]) for part in all_batched(size, batched, batches)))
+        found = jax.tree.map(lambda part: part.reshape(size, -1, *part.shape[1:]), found)
+        return found, jax.tree.map(lambda _: True, found)
+
+    return whole(matrices, *vectors)
+
+
+def _by_pieces(solve: Callable[..., PyTree], *batch: jax.Array) -> PyTree:
+    size, states, _ = batch[0].shape
     most = max(SHORT_PIECE // states**2, 64) if states <= SHORT_ROWS else max(LONG_PIECE // states**2, 16)
     if size <= most or not on_cpu():
-        return solve(matrices, *vectors)
+        return solve(*batch)
     num_pieces = -(-size // most)
     count = -(-size // num_pieces)
 
-    def piece(index: Array, results: Any) -> Any:
+    def piece(index: Array, results: PyTree) -> PyTree:
         # The last piece overlaps the one before it, so that one program serves all.
-        part = (jax.lax.dynamic_slice_in_dim(each, index * count, count) for each in (matrices, *vectors))
+        part = (jax.lax.dynamic_slice_in_dim(each, index * count, count) for each in batch)
         store = functools.partial(jax.lax.dynamic_update_slice_in_dim, start_index=index * count, axis=0)
         return jax.tree.map(store, results, solve(*part))
 
-    blank = jnp.zeros((size, states), matrices.dtype), jnp.zeros(size, bool)
+    shapes = jax.eval_shape(solve, *(each[:count] for each in batch))
+    blank = jax.tree.map(lambda like: jnp.zeros((size, *like.shape[1:]), like.dtype), shapes)
     return jax.lax.fori_loop(0, num_pieces, piece, blank)
 
 
@@ -68,28 +81,66 @@ def laws(matrices: Array, totals: Array) -> tuple[Array, Array]:
     mass = xp.ones_like(table[0])
     for inward in reversed(stages):
         mass = layout.joined(layout.total(inward, 0, mass), mass)
-    mass = _stored(mass * totals.T)
-    mass = _stored(mass * (1 / _total(mass)))
-    return mass.T, least * functools.reduce(xp.minimum, mass) > least_flow(matrices)
+    return _normalised(mass * totals.T, least, least_flow(matrices))
+
+
+def rooted_laws(matrices: Array, totals: Array) -> tuple[Array, Array, Array, Array]:
+    """`laws`, and what a derivative needs: a heavy state as a mask, and the most jumps before reaching it."""
+    size, layout = matrices.shape[1], _Layout(matrices.shape[1])
+    moves = layout.stored(
+        jnp.where(jnp.eye(size, dtype=bool), 0, jnp.maximum(matrices, 0)).transpose(1, 2, 0)
+    )
+    leaving = layout.total(moves, 1)
+    heaviest = (layout.total(moves, 0) / leaving).argmax(0)
+    root = jnp.arange(size)[:, None] == heaviest
+    entering = jnp.maximum(jax.vmap(operator.getitem)(matrices, heaviest), 0).T
+    jumps, visits, least = _solved(layout, moves, root, leaving, entering)
+    mass, sound = _normalised(jnp.where(root, 1, visits) * totals.T, least, least_flow(matrices))
+    return mass, sound, root.T, functools.reduce(jnp.maximum, jumps)
 
 
 def accumulated(matrices: Array, totals: Array, costs: Array, stop: Array) -> tuple[Array, Array]:
     """The expected sum of `costs` before each chain reaches `stop`, and whether it is sound."""
-    layout = _Layout(matrices.shape[1])
+    moves = jnp.maximum(matrices, 0).transpose(1, 2, 0)
+    found, _, least = _solved(_Layout(len(moves)), moves, stop.T, (costs * totals).T, None)
+    return found.T, (least > least_flow(matrices)) & jnp.isfinite(_total(found))
+
+
+def visited(matrices: Array, totals: Array, starts: Array, stop: Array) -> tuple[Array, Array]:
+    """The expected visits to each state outside `stop` before reaching it, from `starts`, likewise."""
+    moves = jnp.maximum(matrices, 0).transpose(1, 2, 0)
+    _, found, least = _solved(_Layout(len(moves)), moves, stop.T, jnp.zeros_like(totals.T), starts.T)
+    return found.T * totals, (least > least_flow(matrices)) & jnp.isfinite(_total(found))
+
+
+def _solved(layout: "_Layout", rates: Array, stop: Array, costs: Array, starts: Array) -> tuple[Any, ...]:
+    """M⁻¹ costs, any starts M⁻¹, and the least pivot. Vectors are indexed (state, chain)."""
+    size = len(rates)
     # Two more columns hold the probability of ending and the cost. A state in `stop` ends at once, for free.
-    moves = jnp.where(stop[..., None], 0, jnp.maximum(matrices, 0))
-    more = jnp.stack([stop.astype(moves.dtype), jnp.where(stop, 0, costs * totals)], -1)
-    table, stages = layout.stored(jnp.concatenate([moves, more], -1).transpose(1, 2, 0)), []
-    least = jnp.ones_like(table[0, 0])
-    while count := min(layout.block, len(table)):
-        onward = table[:count, count:]
+    more = jnp.stack([stop.astype(rates.dtype), jnp.where(stop, 0, costs)], 1)
+    table = layout.concatenated([jnp.where(stop[:, None], 0, rates), more], 1)
+    if starts is not None:  # One more row, which is never eliminated.
+        table = layout.concatenated([table, jnp.pad(starts, [(0, 2), (0, 0)])[None]], 0)
+    table, least, stages = layout.stored(table), jnp.ones_like(costs[0]), []
+    for done in range(0, size, layout.block):
+        count = min(layout.block, size - done)
+        onward, inward = table[:count, count:], table[count:, :count]
         visits, least = _visits(table[:count, :count], layout.total(onward[:, :-1], 1), least)
-        stages.append(layout.product(layout.stored(visits), onward))
-        table = layout.product(table[count:, :count], stages[-1], table[count:, count:])
-    found = jnp.stack([jnp.zeros_like(least), jnp.ones_like(least)])
-    for ahead in reversed(stages):
-        found = layout.joined(layout.total(ahead, 1, found), found)
-    return found[:-2].T, (least > least_flow(matrices)) & jnp.isfinite(_total(found))
+        ahead = layout.product(visits := layout.stored(visits), onward)
+        table = layout.product(inward, ahead, table[count:, count:])
+        stages.append((inward, visits, ahead))
+    right, left = jnp.stack([jnp.zeros_like(least), jnp.ones_like(least)]), jnp.ones_like(least)[None]
+    for inward, visits, ahead in reversed(stages):
+        right = layout.joined(layout.total(ahead, 1, right), right)
+        if starts is not None:
+            left = layout.joined(layout.total(visits, 0, _stored(layout.total(inward, 0, left))), left)
+    return right[:-2], left[:-1], least
+
+
+def _normalised(mass: Array, least: Array, least_flow: float) -> tuple[Array, Array]:
+    mass = _stored(mass)
+    mass = _stored(mass * (1 / _total(mass)))
+    return mass.T, least * functools.reduce(namespace(mass).minimum, mass) > least_flow
 
 
 class _Layout:
@@ -118,6 +169,11 @@ class _Layout:
         table = table.transpose(2, 0, 1)
         weights = 1 if weights is None else weights.T[:, None] if axis else weights.T[..., None]
         return (table * weights).sum(axis + 1).T
+
+    def concatenated(self, tables: list[Array], axis: int) -> Array:
+        if self.short:
+            return jnp.concatenate(tables, axis)
+        return jnp.concatenate([table.transpose(2, 0, 1) for table in tables], axis + 1).transpose(1, 2, 0)
 
     def joined(self, first: Array, second: Array) -> Array:
         both = namespace(first).concatenate([first, second])

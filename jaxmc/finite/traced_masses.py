@@ -12,15 +12,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxmc.base.arrays import log
 from jaxmc.base.host import largest_divisor, on_cpu, serial_blas
+from jaxmc.base.module import PyTree
 from jaxmc.finite import elimination, implicit, masses, sweep
-from jaxmc.finite.backend import all_batched, divide, dot, log, on_host, when
+from jaxmc.finite.backend import all_batched, divide, on_host, when
 from jaxmc.finite.graph import Graph, distinct
 from jaxmc.finite.masses import Masses
 from jaxmc.finite.stochastic import rescaled
 
 CACHED_ENTRIES = 20_000
-"""The entries of a batch that are factored at once for a derivative."""
+"""The entries of a batch that are factored at once."""
 
 
 class Solution(NamedTuple):
@@ -31,57 +33,77 @@ class Solution(NamedTuple):
     group: Any
 
 
-def dense(matrix: jax.Array, given: Any, exact_logs: bool) -> Masses:
+def dense(given: jax.Array, totals: jax.Array, exact_logs: bool) -> Masses:
     """The masses. Unless `exact_logs`, the derivative of their logs is 0 where they underflow.
 
-    `given` is the matrix before its rows were scaled, and their sums. A batch is swept in that form, since
+    `given` is the matrix before its rows were scaled by their `totals`. A batch is swept in that form, since
     to store a scaled copy would take as long as the sweep.
     """
-    values, group = _compiled(exact_logs, matrix, *jax.lax.stop_gradient(given))
+    values, group = _compiled(exact_logs, given, totals)
     mass, logs = (jnp.exp(values), values) if exact_logs else (values, log(values))
     return Masses(mass, logs, ~group.any())
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _values(exact_logs: bool, matrix: jax.Array, *given: jax.Array) -> tuple[jax.Array, jax.Array]:
-    solve = jax.custom_batching.custom_vmap(lambda matrix, *_: _factored(exact_logs, matrix)[0])
+def _values(exact_logs: bool, given: jax.Array, totals: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def one(given: jax.Array, totals: jax.Array) -> Solution:
+        return _factored(exact_logs, rescaled(given, totals))[0]
 
-    @solve.def_vmap
-    def _(size: int, batched: Any, *batch: jax.Array) -> tuple[Solution, Solution]:
-        return _many(exact_logs, *all_batched(size, batched, batch)[1:]), Solution(True, True, True)
+    def swept(*batch: jax.Array) -> Solution:
+        return _completed(exact_logs, *batch, *sweep.in_pieces(sweep.laws, *batch))
 
-    found = solve(matrix, *given)
+    found = _batched(one, swept)(given, totals)
     return found.logs if exact_logs else found.mass, found.group
 
 
 @_values.defjvp
 def _(exact_logs: bool, primals: Any, tangents: Any) -> Any:
-    def prepared(matrix: jax.Array) -> Any:
-        found, packed, root, sound = _factored(exact_logs, matrix)
-        return found, packed, root, ~sound | implicit.lingers(packed, implicit.leaving(matrix))
+    size = len(primals[0])
 
-    matrix = jax.lax.stop_gradient(primals[0])
-    found, *factors = (_in_cache(prepared) if on_cpu() else prepared)(matrix)
-    values, change = jax.jvp(
-        lambda matrix: _attached(exact_logs, matrix, found, *factors), primals[:1], tangents[:1]
-    )
+    def one(given: jax.Array, totals: jax.Array) -> Any:
+        found, packed, root, sound = _factored(exact_logs, matrix := rescaled(given, totals))
+        jumps = implicit.most_jumps(packed, implicit.leaving(matrix))
+        return found, packed, root, ~sound | implicit.lingers(jumps, size)
+
+    def swept(given: jax.Array, totals: jax.Array) -> Any:
+        mass, sound, root, jumps = sweep.in_pieces(sweep.rooted_laws, given, totals)
+        found = _completed(exact_logs, given, totals, mass, sound)
+        # Only a Jacobian reads the factors. Otherwise the compiler drops them.
+        packed = _each(lambda given, totals, root: _ended(rescaled(given, totals), root), given, totals, root)
+        return found, packed, root, ~sound | implicit.lingers(jumps, size)
+
+    found, *factors = _batched(one, swept)(*jax.lax.stop_gradient(primals))
+    values, change = jax.jvp(lambda *given: _attached(exact_logs, *given, found, *factors), primals, tangents)
     return (values, found.group), (change, np.zeros(found.group.shape, jax.dtypes.float0))
 
 
 _compiled = jax.jit(_values, static_argnums=0)
 
 
-def _in_cache(function: Callable[[jax.Array], Any]) -> Callable[[jax.Array], Any]:
-    """A function of a matrix that under vmap takes as many at a time as stay in a CPU's cache."""
-    mapped = jax.custom_batching.custom_vmap(function)
+def _batched(one: Callable[..., PyTree], swept: Callable[..., PyTree]) -> Callable[..., PyTree]:
+    """`one` of a matrix and its totals, which under vmap is `swept` if the chains are small."""
+    function = jax.custom_batching.custom_vmap(one)
 
-    @mapped.def_vmap
-    def _(size: int, batched: Any, matrices: jax.Array) -> Any:
-        count = largest_divisor(size, max(CACHED_ENTRIES // matrices[0].size, 1))
-        found = jax.lax.map(function, matrices, batch_size=count if count > 1 else None)
+    @function.def_vmap
+    def _(size: int, batched: Any, *given: jax.Array) -> PyTree:
+        batch = all_batched(size, batched, given)
+        found = swept(*batch) if batch[0].shape[-1] <= sweep.MOST_STATES else _each(one, *batch)
         return found, jax.tree.map(lambda _: True, found)
 
-    return mapped
+    return function
+
+
+def _each(function: Callable[..., PyTree], *batch: jax.Array) -> PyTree:
+    """`function` of each chain. A CPU takes as many at a time as stay in its cache."""
+    count = len(batch[0])
+    if on_cpu():
+        count = largest_divisor(count, max(CACHED_ENTRIES // batch[0].shape[-1] ** 2, 1))
+    return jax.lax.map(lambda parts: function(*parts), batch, batch_size=count if count > 1 else None)
+
+
+def _ended(matrix: jax.Array, root: jax.Array) -> jax.Array:
+    """The factors of the chain that ends at the one state of a mask."""
+    return elimination.factor(matrix, jnp.where(root, 1, matrix[:, root.argmax()]), ~root)
 
 
 def _factored(exact_logs: bool, matrix: jax.Array) -> tuple[Solution, jax.Array, jax.Array, jax.Array]:
@@ -90,31 +112,12 @@ def _factored(exact_logs: bool, matrix: jax.Array) -> tuple[Solution, jax.Array,
     # Any root gives the masses. A heavy one is reached soon, which LAPACK and the derivative need.
     heaviest = (jnp.where(index == index[:, None], 0, matrix).sum(0) / leaving).argmax()
     root = index == heaviest
-    packed = elimination.factor(matrix, jnp.where(root, 1, matrix[:, heaviest]), ~root)
-    visits = jnp.where(root, 1, matrix[heaviest])
+    packed, visits = _ended(matrix, root), jnp.where(root, 1, matrix[heaviest])
     for lower in False, True:
         visits = elimination.triangular(packed, visits, lower, transpose=True)
     mass = visits / visits.sum()
     sound = (mass * packed.diagonal() > elimination.least_flow(matrix)).all()
     return _completed(exact_logs, matrix, jnp.ones_like(mass), mass, sound), packed, root, sound
-
-
-def _many(exact_logs: bool, given: jax.Array, totals: jax.Array) -> Solution:
-    if given.shape[-1] > sweep.MOST_STATES:
-        # One at a time on a CPU, a chain stays in the cache.
-        pieces = None if on_cpu() else len(given)
-        return jax.lax.map(
-            lambda pair: _factored(exact_logs, rescaled(*pair))[0], (given, totals), batch_size=pieces
-        )
-    # An outer vmap joins this batch.
-    whole = jax.custom_batching.custom_vmap(lambda *batch: sweep.in_pieces(sweep.laws, *batch))
-
-    @whole.def_vmap
-    def _(size: int, batched: Any, *batches: jax.Array) -> Any:
-        found = whole(*(part.reshape(-1, *part.shape[2:]) for part in all_batched(size, batched, batches)))
-        return tuple(part.reshape(size, -1, *part.shape[1:]) for part in found), (True, True)
-
-    return _completed(exact_logs, given, totals, *whole(given, totals))
 
 
 def _completed(
@@ -163,27 +166,33 @@ def _on_host(
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _attached(exact_logs: bool, matrix: jax.Array, found: Solution, *factors: jax.Array) -> jax.Array:
-    """What was `found`, as a function of `matrix`."""
+def _attached(
+    exact_logs: bool, given: jax.Array, totals: jax.Array, found: Solution, *factors: jax.Array
+) -> jax.Array:
+    """What was `found`, as a function of the matrix."""
     return found.logs if exact_logs else found.mass
 
 
 @_attached.defjvp
 def _(exact_logs: bool, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
-    matrix, found, packed, root, hard = primals
-    values, change = _attached(exact_logs, *primals), tangents[0]
-    mass, change = (
-        jnp.exp(values) if exact_logs else values,
-        jnp.where(jnp.eye(len(matrix), dtype=bool), 0, change),
-    )
+    given, totals, found, packed, root, hard = primals
+    values, diagonal = _attached(exact_logs, *primals), jnp.eye(len(given), dtype=bool)
 
-    def by_factors() -> jax.Array:
-        inflow = jnp.where(root, 0, dot(mass, change) - mass * change.sum(1))
-        moved = implicit.solve(matrix, root, inflow, packed, left=True)
+    # Without checkpoints, each branch would have to fill the other's intermediate results with zeros.
+    @jax.checkpoint
+    def by_factors(given: jax.Array, totals: jax.Array, values: jax.Array, changes: Any) -> jax.Array:
+        mass, change = jnp.exp(values) if exact_logs else values, jnp.where(diagonal, 0, changes[0])
+        weights = mass / totals
+        inflow = jnp.where(root, 0, (weights[:, None] * change).sum(0) - weights * change.sum(1))
+        # To divide a row by more only makes its state's stay longer in proportion.
+        moved = implicit.solve_left(given, totals, root, inflow, packed) + weights * changes[1]
         return divide(moved, mass) - moved.sum() if exact_logs else moved - mass * moved.sum()
 
-    @jax.checkpoint  # Or the other branch would have to fill this one's intermediate results with zeros.
-    def by_elimination(matrix: jax.Array, values: jax.Array, change: jax.Array) -> jax.Array:
+    @jax.checkpoint
+    def by_elimination(given: jax.Array, totals: jax.Array, values: jax.Array, changes: Any) -> jax.Array:
+        matrix, change = jax.jvp(rescaled, (given, totals), changes)
+        change = jnp.where(diagonal, 0, change)
         return implicit.mass_changes(exact_logs, matrix, change, values, found.logs, found.group)
 
-    return values, when(hard, lambda: by_elimination(matrix, values, change), by_factors)
+    parts = given, totals, values, tuple(tangents[:2])
+    return values, when(hard, lambda: by_elimination(*parts), lambda: by_factors(*parts))

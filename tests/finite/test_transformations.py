@@ -10,6 +10,7 @@ import pytest
 import jaxmc
 from jaxmc import MarkovChain
 from jaxmc.base.arguments import namespace
+from jaxmc.finite import sweep
 from tests.finite.support import (
     OZ,
     birth_death,
@@ -288,3 +289,33 @@ def test_second_derivatives_match_differences_of_the_first(float64):
     towards = random_matrix(18, 1) - matrix
     curvature = quick_jit(lambda p: jax.jvp(jax.grad(total), (p,), (towards,))[1])(matrix)
     close(curvature, one_sided_difference(slope, matrix, towards), 1e-5, 1e-7)
+
+
+@pytest.mark.parametrize(("size", "count"), [(6, 301), (26, 3)])
+def test_derivatives_of_a_batch_match_the_fundamental_matrix(size, count, float64):
+    """The last state is light, and the rows' totals are off by as much as a chain allows."""
+    rng = np.random.default_rng(0)
+    rows = scaled(rng.random((count, size, size)) * np.append(np.ones(size - 1), 1e-12))
+    totals, weights = 1 + 9e-6 * rng.random((count, size, 1)), rng.normal(size=size)
+    direction = rng.normal(size=(size, size))
+
+    def slopes(matrix):
+        forward = jax.jvp(lambda p: MarkovChain(p).stationary(), (matrix,), (direction,))[1]
+        return forward, jax.grad(lambda p: MarkovChain(p).stationary() @ weights)(matrix)
+
+    forward, backward = map(np.asarray, quick_jit(jax.vmap(slopes))(rows * totals))
+    laws = np.array([MarkovChain(matrix).stationary() for matrix in rows])[:, None]
+    fundamental = np.linalg.inv(np.eye(size) - rows + laws)
+    change = (direction - rows * direction.sum(1, keepdims=True)) / totals
+    close(forward, (laws @ change @ fundamental)[:, 0], 1e-9, 1e-13)
+    ahead = (fundamental @ weights)[..., None]
+    close(backward, laws.mT * (ahead.mT - rows @ ahead) / totals, 1e-9)
+
+
+def test_a_sweep_counts_the_jumps_to_a_heavy_state(float64):
+    line = birth_death(np.full(6, 0.005), np.full(6, 0.5)).toarray()
+    batch = np.array([line, line[::-1, ::-1]])
+    mass, sound, root, most = quick_jit(sweep.rooted_laws)(batch, np.ones((2, 7)))
+    close(mass, [MarkovChain(matrix).stationary() for matrix in batch])
+    assert sound.all() and root.argmax(1).tolist() == [0, 6]
+    close(most, [MarkovChain.from_weights(line * (1 - np.eye(7))).hitting_time(0).max()] * 2)
