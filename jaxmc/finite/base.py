@@ -11,12 +11,13 @@ import scipy
 
 from jaxmc.base import arguments
 from jaxmc.base.arguments import is_traced, namespace
+from jaxmc.base.arrays import constant
 from jaxmc.base.jaxprs import get_opaque_trace_state
 from jaxmc.base.module import Array, PyTree, static
 from jaxmc.core.kernel import Kernel
 from jaxmc.finite import stochastic
-from jaxmc.finite.backend import constant, defined, fresh
-from jaxmc.finite.graph import Classes, Cycles, Graph, ask
+from jaxmc.finite.backend import defined, fresh
+from jaxmc.finite.graph import Classes, Cycles, Graph, ask_unless_star
 from jaxmc.finite.labels import Labelled, Labels
 from jaxmc.finite.sparse import Sparse, check_dense
 
@@ -152,16 +153,18 @@ class Chain(Kernel, Labelled):
         """The possible transitions, or under jit and vmap their traced pattern."""
         if isinstance(self._rows, Sparse):
             return Graph(self._rows)
-        pattern = constant(self._rows) > 0
-        return pattern if is_traced(pattern) else Graph(pattern)
+        if not is_traced(rows := constant(self._rows)):
+            return Graph(rows > 0)
+        given, totals = map(constant, self._given)  # Or a batch would be stored again, with its rows scaled.
+        return (given > 0) & (totals > 0)[:, None]
 
     @remembered
     def _classes(self) -> Classes:
-        return ask(Graph.classes, self._graph)
+        return ask_unless_star(Graph.classes, self._graph)
 
     @remembered
     def _cycles(self) -> Cycles:
-        return ask(Graph.cycles, self._graph)
+        return ask_unless_star(Graph.cycles, self._graph)
 
     def _known_classes(self, what: str, remedy: str = "") -> Classes:
         """The classes, for a result whose shape depends on them."""

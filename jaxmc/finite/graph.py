@@ -1,4 +1,4 @@
-"""What follows from which transitions are possible. It is always worked out on the host."""
+"""What follows from which transitions are possible. Any search is made on the host."""
 
 import functools
 from collections.abc import Callable
@@ -11,6 +11,7 @@ import scipy
 
 from jaxmc.base.arguments import is_traced
 from jaxmc.base.module import Array
+from jaxmc.finite.backend import when
 from jaxmc.finite.sparse import Sparse, origins, with_data
 
 WITNESS_DEGREE = 32
@@ -90,26 +91,27 @@ class Graph:
 
     @property
     def _is_star(self) -> bool:
-        """Whether the first state leads to and from all, which makes the chain ergodic."""
-        return isinstance(self.pattern, np.ndarray) and bool(
-            self.pattern[0].all() and self.pattern[:, 0].all()
+        return isinstance(self.pattern, np.ndarray) and bool(_is_star(self.pattern))
+
+    @functools.cached_property
+    def _witness(self) -> "Graph | None":
+        """A few of the transitions of a large dense pattern."""
+        if isinstance(self.pattern, Sparse) or self.size <= 4 * WITNESS_DEGREE:
+            return None
+        rows = np.repeat(np.arange(self.size), WITNESS_DEGREE)
+        columns = np.random.default_rng(0).integers(self.size, size=len(rows))
+        some = scipy.sparse.coo_array(
+            (1.0 * self.pattern[rows, columns], (rows, columns)), self.pattern.shape
         )
+        return Graph(Sparse(some))
 
     @functools.cached_property
     def _edges(self) -> Any:
         if isinstance(self.pattern, Sparse):
             return self.pattern.with_hub
-        if self.size > 4 * WITNESS_DEGREE:
-            rows = np.repeat(np.arange(self.size), WITNESS_DEGREE)
-            columns = np.random.default_rng(0).integers(self.size, size=len(rows))
-            some = Sparse(
-                scipy.sparse.coo_array(
-                    (1.0 * self.pattern[rows, columns], (rows, columns)), self.pattern.shape
-                )
-            )
-            witness = Graph(some)
-            if not witness.classes().label.any() and witness.cycles().period[0] == 1:
-                return some.entries
+        witness = self._witness
+        if witness is not None and not witness.components[0].any() and witness.cycles().period[0] == 1:
+            return witness._edges
         # Several times faster than SciPy's own conversion, which lists the row of each entry too.
         indices = np.broadcast_to(np.arange(self.size, dtype=np.int32), self.pattern.shape)[self.pattern]
         ends = np.append(0, np.count_nonzero(self.pattern, 1)).cumsum(dtype=np.int32)
@@ -120,6 +122,10 @@ class Graph:
         """The class of each node, the hub included, and whether it is closed."""
         if self._is_star:
             return np.zeros(self.size, np.int32), np.ones(self.size, bool)
+        if self._witness is not None and (group := self._witness.components[0]).max() < self.size // 4:
+            # States that communicate through a few of the transitions count as one.
+            label, closed = Graph(_merged(_merged(self.pattern, group).T, group).T).components
+            return label[group], closed[group]
         edges = self._edges
         count, label = scipy.sparse.csgraph.connected_components(edges, connection="strong")
         closed = np.ones(count, bool)
@@ -164,6 +170,14 @@ def ask(question: Callable[..., Any], graph: Graph | Array, *masks: Array) -> An
     )
 
 
+def ask_unless_star(question: Callable[[Graph], Any], graph: Graph | Array) -> Any:
+    """`ask` about classes or cycles. Compiled code calls the host only for a pattern that is not a star."""
+    if isinstance(graph, Graph):
+        return question(graph)
+    plain = jax.tree.map(jnp.asarray, question(Graph(np.ones((len(graph),) * 2, bool))))
+    return when(~_is_star(graph), lambda: ask(question, graph), lambda: plain)
+
+
 def distinct(patterns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The first member of a batch with each pattern, and which of those each has. Usually all share one."""
     if (patterns == patterns[0]).all():
@@ -187,6 +201,11 @@ def _batched(question: Callable[..., Any]) -> Callable[..., Any]:
     return answer
 
 
+def _is_star(pattern: Array) -> Array:
+    """Whether the first state leads to and from all, which makes the chain ergodic."""
+    return pattern[0].all() & pattern[:, 0].all()
+
+
 def _search(edges: Any, starts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The nodes in breadth-first order from all `starts` at once, and each node's predecessor."""
     size = edges.shape[0]
@@ -195,6 +214,11 @@ def _search(edges: Any, starts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     rooted = scipy.sparse.csr_array((np.ones(len(indices)), indices, pointers), (size + 1, size + 1))
     order, predecessor = scipy.sparse.csgraph.breadth_first_order(rooted, size)
     return order[1:], predecessor[:size]
+
+
+def _merged(pattern: Any, group: np.ndarray) -> np.ndarray:
+    """The union of the rows of each group."""
+    return np.array([pattern[group == k].any(0) for k in range(group.max() + 1)])
 
 
 def _mask(indices: np.ndarray, like: np.ndarray) -> np.ndarray:
