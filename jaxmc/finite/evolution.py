@@ -8,23 +8,11 @@ import numpy as np
 
 from jaxmc.base import arguments
 from jaxmc.base.arguments import is_traced, namespace
-from jaxmc.base.arrays import either
+from jaxmc.base.arrays import constant, either, log
 from jaxmc.base.memory import check_fits
 from jaxmc.base.module import Array
 from jaxmc.finite import stochastic
-from jaxmc.finite.backend import (
-    by_rows,
-    constant,
-    defined,
-    dot,
-    fresh,
-    log,
-    numerical,
-    put,
-    repeat,
-    when,
-    while_any,
-)
+from jaxmc.finite.backend import by_rows, defined, dot, fresh, numerical, put, repeat, when, while_any
 from jaxmc.finite.base import Chain
 from jaxmc.finite.encoding import GAP
 from jaxmc.finite.equilibrium import stationary
@@ -247,34 +235,53 @@ def _mixing_time(matrix: Array, law: Array, starts: Array, eps: Array) -> Array:
     depth = limits.nmant + 1  # Lower digits would not fit in the answer.
     laws = xp.eye(len(law), dtype=matrix.dtype) if starts is None else starts.astype(matrix.dtype)
 
-    def far(laws: Array) -> Array:
-        return _distance(laws, law).max() > eps + 4 * limits.eps  # An exact tie counts as mixed.
+    def distant(laws: Array) -> Array:
+        return _distance(laws, law) > eps + 4 * limits.eps  # An exact tie counts as mixed.
 
-    def unfinished(carry: Any) -> Array:
-        level, square, _ = carry
+    def far(laws: Array) -> Array:
+        if xp is np and len(laws) > 1 and far(laws[:1]):  # One row usually settles it.
+            return np.True_
+        return distant(laws).any()
+
+    def unfinished(level: Any, square: Array) -> Array:
         return (level < limits.maxexp) & far(square if starts is None else dot(starts, square))
 
     def climb(carry: Any) -> Any:
-        (level, square, kept), go = carry, unfinished(carry)
+        go, level, square, kept = carry
         kept = put(kept, xp.where(go, level % depth, depth), square)
-        return level + go, either(go, lambda: compose(square, square), lambda: square), kept
+        level, square = level + go, either(go, lambda: compose(square, square), lambda: square)
+        return unfinished(level, square), level, square, kept
 
-    top, _, kept = while_any(
-        unfinished, climb, (0, matrix, xp.empty((depth + 1, *matrix.shape), matrix.dtype))
-    )
+    kept: Any = [None] * depth if xp is np else xp.empty((depth + 1, *matrix.shape), matrix.dtype)
+    _, top, _, kept = while_any(lambda carry: carry[0], climb, (unfinished(0, matrix), 0, matrix, kept))
 
-    def descend(carry: Any) -> Any:
-        level, time, laws = carry
-        later = compose(laws, kept[level % depth])
-        go = within(carry) & far(later)
-        return (
-            level - 1,
-            time + xp.where(go, xp.ldexp(xp.ones_like(time), level), 0),
-            either(go, lambda: later, lambda: laws),
-        )
+    def last_far(laws: Array) -> Array:
+        """The last time at which `laws` are far, or 0."""
 
-    def within(carry: Any) -> Array:
-        return (carry[0] >= 0) & (carry[0] >= top - depth)
+        def descend(carry: Any) -> Any:
+            level, time, laws = carry
+            later = compose(laws, kept[level % depth])
+            go = within(carry) & far(later)
+            return (
+                level - 1,
+                time + xp.where(go, xp.ldexp(xp.ones_like(time), level), 0),
+                either(go, lambda: later, lambda: laws),
+            )
 
-    time = while_any(within, descend, (top - 1, xp.zeros((), matrix.dtype), laws))[1]
-    return xp.where(top == limits.maxexp, np.inf, time + far(laws) + 0 * laws.sum())
+        def within(carry: Any) -> Array:
+            return (carry[0] >= 0) & (carry[0] >= top - depth)
+
+        return while_any(within, descend, (top - 1, xp.zeros((), matrix.dtype), laws))[1]
+
+    if xp is np and starts is None and 0 < top < depth:
+        # One start is followed with no product of matrices, and the worst so far nearly always stays so.
+        late = kept[top - 1]
+        time = int(last_far(laws[[_distance(late, law).argmax()]])) + 1
+        if time == 2**top:
+            return time
+        for level in reversed(range(top - 1)):
+            if time >> level & 1:  # A start that has mixed stays mixed, and is dropped.
+                late = compose(late if (still := distant(late)).all() else late[still], kept[level])
+        late = late[distant(late)]
+        return time + last_far(late) + 1 if len(late) else time
+    return xp.where(top == limits.maxexp, np.inf, last_far(laws) + far(laws) + 0 * laws.sum())

@@ -256,3 +256,23 @@ def test_rounding_to_float32_does_not_break_detailed_balance():
     matrix = random_matrix(20)
     assert MarkovChain(scaled(matrix + matrix.T).astype(np.float32)).is_reversible()
     assert not MarkovChain.from_weights(matrix + matrix.T * (1 + 1e-7)).is_reversible()
+
+
+def test_the_start_that_mixes_last_need_not_be_the_farthest_earlier():
+    """Twenty steps down a line are far until the last. A state that is seldom left is nearer for longer."""
+    matrix = np.eye(22, k=-1)
+    matrix[0, 0], matrix[21, [0, 20, 21]] = 1, [0.05, 0, 0.95]
+    chain = MarkovChain(matrix)
+    for eps in 0.4, 0.36, 0.34, 0.25, 0.2, 0.19, 0.01:
+        assert chain.mixing_time(eps) == max(20, math.ceil(math.log(eps) / math.log(0.95)))
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_the_classes_of_a_large_dense_pattern_are_those_of_its_sparse_form(seed):
+    rng = np.random.default_rng(seed)
+    block = rng.choice(8, 400, p=[0.45, 0.3, 0.2, 0.01, 0.01, 0.01, 0.01, 0.01])
+    weights = 1.0 * (block == block[:, None])
+    weights[*rng.integers(400, size=(2, 4))] = 1
+    dense, sparse = (MarkovChain(form(scaled(weights))) for form in (np.asarray, sp.csr_array))
+    assert dense.communicating_classes() == sparse.communicating_classes()
+    assert dense.closed_classes() == sparse.closed_classes()
