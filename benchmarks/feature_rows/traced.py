@@ -38,7 +38,7 @@ rows(
      "limit: its value", entry(of("hitting_time", [0, 1]))),
     ("grad of spectral_gap", (dense, 5, 100), slope(of("spectral_gap")),
      "JAX's eigvals", slope(lambda p: jnp.sort(abs(jnp.linalg.eigvals(p)))[-2])),
-    ("jit of cheeger_bounds", (dense, 20), jax.jit(of("cheeger_bounds")),
+    ("jit of cheeger_bounds", (dense, 20, 500), jax.jit(of("cheeger_bounds")),
      "limit: eigh", jax.jit(jnp.linalg.eigh)),
 )
 # fmt: on

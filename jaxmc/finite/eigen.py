@@ -5,6 +5,7 @@ in every entry, and a gap g in P is a gap of about t g in P^t. So each gap is re
 which it is plain to see.
 """
 
+import operator
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -13,9 +14,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmc.base.arguments import is_traced, namespace
+from jaxmc.base.arrays import constant
 from jaxmc.base.host import in_threads, serial_blas
 from jaxmc.base.module import Array
-from jaxmc.finite.backend import bounded_exp, constant, dot, numerical, repeat, when, while_any
+from jaxmc.finite.backend import bounded_exp, dot, numerical, repeat, when, while_any
 from jaxmc.finite.stochastic import compose
 
 SCALE_RANGE = 0.6
@@ -150,18 +152,22 @@ def _general(matrix: Array, vectors: bool) -> Spectrum:
     """Solve twice: the transpose, reordered and jittered, gives left vectors and checks the values."""
     xp, eps, size = namespace(matrix), np.finfo(matrix.dtype).eps, len(matrix)
     jitter = (2 * eps * np.sin(np.arange(size) ** 2.0)).astype(matrix.dtype)
+    both = matrix, (matrix + matrix * (jitter[:, None] + jitter[::-1])).T[::-1, ::-1]
 
-    def solve(second: bool) -> tuple[Array, Array]:
-        given = (matrix + matrix * (jitter[:, None] + jitter[::-1])).T[::-1, ::-1] if second else matrix
+    def solve(given: Array) -> tuple[Array, Array]:
         values, columns = xp.linalg.eig(given) if vectors else (_eigenvalues(given), given)
         order = by_modulus(values)
         return values[order], columns[:, order] if vectors else None
 
-    if xp is np and size >= THREADED_STATES:
+    if xp is not np:  # The cores share a batch, but would take two calls in turn.
+        stacked = jax.vmap(solve)(jnp.stack(both))
+        solutions = [jax.tree.map(operator.itemgetter(k), stacked) for k in range(2)]
+    elif size >= THREADED_STATES:
         with serial_blas():
-            (values, right), (others, left) = in_threads(solve, (False, True), 2)
+            solutions = in_threads(solve, both, 2)
     else:
-        (values, right), (others, left) = solve(False), solve(True)
+        solutions = list(map(solve, both))
+    (values, right), (others, left) = solutions
     gaps, moved = 1 - abs(values), abs(values - others)
     swapped = (moved > eps**0.75).any()
     moved = when(swapped, lambda: abs(values[:, None] - others).min(1), lambda: moved)
