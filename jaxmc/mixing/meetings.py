@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Callable
-from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -14,6 +13,7 @@ from jaxmc.base import arguments
 from jaxmc.base.host import CHUNK_SECONDS
 from jaxmc.base.memory import check_fits, tree_bytes
 from jaxmc.base.module import Array, PyTree
+from jaxmc.core.blocks import count_blocks, in_blocks
 from jaxmc.core.kernel import Kernel
 from jaxmc.core.noise import step_key
 from jaxmc.core.run import in_working_precision, start
@@ -95,30 +95,22 @@ class Pairs:
         f, version = self._f, self._trial.version
         total = None if f is None else jax.tree.map(zeros, self._trial.draw)
         progress = _Progress(leader, follower, np.full(self.count, -1, np.int32), total)
+        num_blocks = count_blocks(self.count) if self._trial.fixed_cost else 1  # As in `run`.
         done, length, limit = 0, 16, max(window.lag + self.max_steps, window.last) + 1
         while done < limit and (done <= window.last or np.asarray(progress.meeting).min() < 0):
             began, stop = time.perf_counter(), min(done + length, limit)
             with working_in(self._dtype):
-                progress = _advance(self._kernel, progress, words, window, done, stop, f, version)
+                common = self._kernel, window, done, stop
+                progress = in_blocks(_advance, (f, version), common, (progress, words), num_blocks)
                 progress.meeting.block_until_ready()
             done, length = stop, length * (2 if time.perf_counter() - began < CHUNK_SECONDS else 1)
         meeting = np.asarray(progress.meeting)
         return np.where(meeting < 0, np.inf, meeting), jax.device_get(progress.total)
 
 
-@partial(jax.jit, static_argnums=(6, 7))
-def _advance(
-    kernel: Kernel,
-    progress: _Progress,
-    words: Array,
-    window: Window,
-    begin: Array,
-    stop: Array,
-    f: Callable[[PyTree], PyTree] | None,
-    version: bytes,
-) -> _Progress:
-    """Count the steps from `begin` up to `stop`, or until nothing is left to learn."""
-    lag, first, last = window
+def _advance(fixed: tuple[Any, bytes], common: Any, pairs: tuple[_Progress, Array], _: Array) -> _Progress:
+    """Count a block's steps from `begin` up to `stop`, or until nothing is left to learn."""
+    (f, _), (kernel, (lag, first, last), begin, stop), (progress, words) = fixed, common, pairs
 
     def step(time: Array, progress: _Progress, words: Array) -> _Progress:
         leader, follower, meeting, total = progress
@@ -138,8 +130,17 @@ def _advance(
         leader, moved = coupled_step(kernel, leader, follower, step_key(words, time))
         return _Progress(leader, select(time >= lag, moved, follower), meeting, total)
 
-    return jax.lax.while_loop(
-        lambda carry: (carry[0] < stop) & ((carry[0] <= last) | (carry[1].meeting < 0).any()),
-        lambda carry: (carry[0] + 1, jax.vmap(step, (None, 0, 0))(*carry, words)),
-        (jnp.int32(begin), progress),
-    )[1]
+    def alone(time: Array, progress: _Progress, words: Array) -> _Progress:
+        """A step of a pair that has met. Its follower is left behind, so the compiler drops that work."""
+        moved = step(time, progress._replace(follower=progress.leader), words)
+        return progress._replace(leader=moved.leader, total=moved.total)
+
+    def steps(each: Callable[..., _Progress], needed: Callable[..., Array], carry: Any) -> Any:
+        return jax.lax.while_loop(
+            lambda carry: (carry[0] < stop) & needed(*carry),
+            lambda carry: (carry[0] + 1, jax.vmap(each, (None, 0, 0))(*carry, words)),
+            carry,
+        )
+
+    carry = steps(step, lambda _, progress: (progress.meeting < 0).any(), (jnp.int32(begin), progress))
+    return (carry if f is None else steps(alone, lambda time, _: time <= last, carry))[1]

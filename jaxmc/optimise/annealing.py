@@ -1,6 +1,5 @@
 """Simulated annealing."""
 
-from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -8,6 +7,7 @@ import jax.numpy as jnp
 
 from jaxmc.base import arguments
 from jaxmc.base.module import PyTree
+from jaxmc.core.blocks import count_blocks, in_blocks
 from jaxmc.core.bridge import Times
 from jaxmc.core.driver import fill
 from jaxmc.core.kernel import Kernel
@@ -63,16 +63,29 @@ def anneal(
     coldest = arguments.real_array("coldest", coldest, 0, positive=True)
     powers = 1 / jnp.geomspace(hottest, coldest, min(arguments.count("num_steps", num_steps), STAGES))
     kernel, states, tried = start(kernel, positions, None)
-    return _anneal(kernel, states, arguments.key_words(key), powers, num_steps, tried.version)
+    apart = tried.fixed_cost and not kernel.ensemble  # As in `run`.
+    count = count_blocks(len(states.log_density)) if apart else 1
+    common = kernel, arguments.key_words(key), powers
+    return _highest(*in_blocks(_anneal, (num_steps, tried.version), common, states, count))
 
 
-@partial(jax.jit, static_argnums=(4, 5))
+@jax.jit
+def _highest(positions: PyTree, values: jax.Array) -> Annealed:
+    position, value = jax.tree.map(lambda leaf: leaf[values.argmax()], (positions, values))
+    return Annealed(position, value, positions, values)
+
+
 def _anneal(
-    kernel: Kernel, states: State, words: jax.Array, powers: jax.Array, num_steps: int, version: bytes
-) -> Annealed:
+    fixed: tuple[int, bytes], common: Any, states: State, block: jax.Array
+) -> tuple[PyTree, jax.Array]:
+    """Each chain's best position, and its log density."""
+    (num_steps, _), (kernel, words, powers) = fixed, common
     log_densities = jax.vmap(Target(kernel.log_density, args=kernel.args).free_log_density)
     length, spare = divmod(num_steps, len(powers))
-    words = scramble(words)
+    words = scramble(words, block)
+
+    def better(best: Any, positions: PyTree, values: jax.Array) -> Any:
+        return select(values > best[1], (positions, values.astype(best[1].dtype)), best)
 
     def stage(index: jax.Array, carry: Any) -> Any:
         states, offsets, best = carry
@@ -80,15 +93,18 @@ def _anneal(
         target = Target(Times(kernel.log_density, power), args=kernel.args, constraints=kernel.constraints)
         cooled = kernel.aimed(target, lambda change: Times(change, power))
         states = jax.vmap(cooled.evaluate)(states.free)._replace(memory=states.memory)
+        if kernel.exact:  # That evaluation is enough to rank the positions.
+            values = states.log_density - jax.vmap(target.constrain)(states.free)[1]
+            best = better(best, states.position, values / power.astype(values.dtype))
+        else:
+            best = better(best, states.position, log_densities(states.position))
         counts = index * (length + 1), 1, length + (index < spare)
         # Adapted steps only polish a mode. So every other stage takes the kernel's own, which may leave it.
         adapting = (len(powers) - index) % 2 == 1
         states, _, adapted = fill(cooled, states, words, counts, offsets=adapting * offsets, gain=GAIN)
-        offsets = jnp.where(adapting, adapted, offsets)
-        value = log_densities(states.position)
-        return states, offsets, select(value > best[1], (states.position, value), best)
+        return states, jnp.where(adapting, adapted, offsets), best
 
     offsets = jnp.zeros(len(states.log_density), jnp.float32)
-    best = states.position, log_densities(states.position)
-    _, _, best = jax.lax.fori_loop(0, len(powers), stage, (states, offsets, best))
-    return Annealed(*jax.tree.map(lambda leaf: leaf[best[1].argmax()], best), *best)
+    best = states.position, jnp.full_like(states.log_density, -jnp.inf)
+    states, _, (positions, _) = jax.lax.fori_loop(0, len(powers), stage, (states, offsets, best))
+    return better((positions, log_densities(positions)), states.position, log_densities(states.position))
