@@ -1,5 +1,6 @@
 """The Jacobian of many means in many settings, as one covariance."""
 
+import itertools
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -79,8 +80,8 @@ def _covariance(
     """
     rows, values = as_rows(draws), as_rows(values)
     flat, unravel = ravel_pytree(settings)
-    table = flatten_chains(values).astype(float)
-    table -= table.mean(0)
+    table = flatten_chains(values)
+    table = table - table.mean(0, dtype=float)
     check_fits("This Jacobian", 48 * table.shape[1] * len(flat), "Choose fewer parameters with of=.")
 
     def total(position: PyTree, flat: jax.Array) -> jax.Array:
@@ -91,11 +92,11 @@ def _covariance(
     centre = jax.grad(lambda flat: log_normaliser(total, some, (flat,)))(flat)
     scores = compiled(lambda block: jax.vmap(jax.grad(total, 1), (0, None))(block, flat) - centre[None])
     labels, block = groups(len(table)), max(SCORES_HELD // len(flat), 1)
-    members = np.split(np.arange(len(table)), np.flatnonzero(np.diff(labels)) + 1)
+    members = list(itertools.pairwise([0, *(np.flatnonzero(np.diff(labels)) + 1).tolist(), len(table)]))
     first = second = 0.0
-    for own in members:
+    for begin, end in members:
         share: Any = 0.0
-        for piece in np.array_split(own, -(-len(own) // block)):
+        for piece in (slice(k, min(k + block, end)) for k in range(begin, end, block)):
             share += table[piece].T @ np.asarray(scores(jax.tree.map(lambda x, k=piece: x[k], rows)), float)
         share *= len(members) / len(table)
         first, second = first + share / len(members), second + share**2 / len(members)

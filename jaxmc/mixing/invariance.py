@@ -134,8 +134,14 @@ def _features(points: np.ndarray, names: Names, rng: np.random.Generator) -> dic
 
 def _most_uneven(values: np.ndarray) -> tuple[float, float, int, int]:
     """The least p-value of a sign test over the cuts, with its cut and its two counts."""
-    cuts = np.quantile(values, CUTS, method="lower")
-    before, after = values[..., None] > cuts
-    up, down = (~before & after).sum(0), (before & ~after).sum(0)
+    values = np.ascontiguousarray(values)
+    ordered = np.sort(values, None)  # Several times faster than `numpy.quantile`.
+    if np.isnan(ordered[-1]):
+        return 1.0, np.nan, 0, 0
+    cuts = ordered[(CUTS * (len(ordered) - 1)).astype(int)]
+    before, after = values[:, None] > cuts[:, None]
+    up, down = (
+        np.array([np.count_nonzero(row) for row in side]) for side in (after > before, before > after)
+    )
     chances = np.where(up + down > 0, 2 * scipy.special.bdtr(np.minimum(up, down), up + down, 0.5), 1)
     return min(zip(chances.tolist(), cuts.tolist(), up.tolist(), down.tolist(), strict=True))
