@@ -9,8 +9,9 @@ import scipy
 
 from jaxmc.base import arguments
 from jaxmc.base.arguments import namespace
+from jaxmc.base.arrays import constant
 from jaxmc.base.module import Array
-from jaxmc.finite.backend import constant, defined, numerical
+from jaxmc.finite.backend import defined, numerical
 from jaxmc.finite.chain import MarkovChain
 from jaxmc.finite.labels import Labels
 from jaxmc.finite.sparse import check_dense

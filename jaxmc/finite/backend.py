@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmc.base.arguments import is_traced, namespace
+from jaxmc.base.arrays import constant
 from jaxmc.base.host import in_threads, on_cpu, serial_blas
 from jaxmc.base.limits import num_cores
 from jaxmc.base.module import Array, PyTree
@@ -84,13 +85,6 @@ def each_block[T](function: Callable[[slice], T], matrix: np.ndarray) -> list[T]
         return list(map(function, blocks[first : first + size]))
 
     return [each for part in in_threads(some, range(0, len(blocks), size), cores) for each in part]
-
-
-def constant(value: Array) -> Array:
-    """`value` without its derivative. Under `jax.grad` alone, that is a known array."""
-    if isinstance(value, jax.Array):
-        value = jax.lax.stop_gradient(value)
-    return value if is_traced(value) else np.asarray(value)
 
 
 def put(array: Array, index: Any, value: Array) -> Array:
@@ -216,12 +210,6 @@ def reciprocal(value: Array) -> Array:
         return xp.where(value == 0, np.inf, divide(1, xp.where(value == 0, 1, value)))[()]
 
 
-def log(value: Array) -> Array:
-    """The logarithm, with no warning at 0 and a derivative of 0 there."""
-    xp = namespace(value)
-    return xp.where(value == 0, -np.inf, xp.log(xp.where(value == 0, 1, value)))
-
-
 def largest_log(dtype: Any) -> float:
     """The log of a number that is safely below overflow."""
     return math.log(np.finfo(dtype).max) - 1
@@ -231,14 +219,6 @@ def bounded_exp(logs: Array, share: float = 1.0) -> Array:
     """exp, held to a `share` of the float's range, for a factor that is larger only where it meets a 0."""
     xp = namespace(logs)
     return xp.exp(xp.minimum(logs, share * largest_log(logs.dtype)))
-
-
-def log_sum(terms: Array, axis: int | None = None) -> Array:
-    """log(sum(exp(terms))), which is -inf with a derivative of 0 if every term is."""
-    xp = namespace(terms)
-    top = constant(terms).max(axis, keepdims=True, initial=-np.inf)
-    top = xp.where(xp.isfinite(top), top, 0)
-    return log(xp.exp(terms - top).sum(axis)) + top.squeeze(axis)
 
 
 @jax.custom_jvp

@@ -7,9 +7,10 @@ import scipy
 
 from jaxmc.base import arguments
 from jaxmc.base.arguments import is_traced, namespace
+from jaxmc.base.arrays import constant, log
 from jaxmc.base.module import Array
 from jaxmc.finite import stochastic
-from jaxmc.finite.backend import bounded_exp, by_rows, constant, defined, each_block, log, numerical, put
+from jaxmc.finite.backend import bounded_exp, by_rows, defined, each_block, numerical, put
 from jaxmc.finite.base import AnyChain, Chain
 from jaxmc.finite.equilibrium import class_masses
 from jaxmc.finite.graph import Graph, along_tree

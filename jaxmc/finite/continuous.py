@@ -10,11 +10,12 @@ import scipy
 
 from jaxmc.base import arguments
 from jaxmc.base.arguments import is_traced, namespace
+from jaxmc.base.arrays import constant
 from jaxmc.base.host import serial_blas
 from jaxmc.base.jaxprs import get_opaque_trace_state
 from jaxmc.base.module import Array, Module, static
 from jaxmc.finite import display, evolution, exponential, jumps, rate_fitting, rates, stochastic, tables
-from jaxmc.finite.backend import constant, defined, fresh
+from jaxmc.finite.backend import defined, fresh
 from jaxmc.finite.chain import MarkovChain
 from jaxmc.finite.flux import ReactiveFlux
 from jaxmc.finite.labels import Labelled, Labels

@@ -5,8 +5,9 @@ from typing import Any
 import numpy as np
 
 from jaxmc.base.arguments import is_traced, namespace
+from jaxmc.base.arrays import constant, log, log_sum
 from jaxmc.base.module import Array
-from jaxmc.finite.backend import constant, defined, dot, log, log_sum
+from jaxmc.finite.backend import defined, dot
 from jaxmc.finite.balance import reverse
 from jaxmc.finite.base import Chain
 from jaxmc.finite.equilibrium import stationary
@@ -56,6 +57,6 @@ def _best_cut(chain: Chain) -> Array:
     logs, both = logs[order], both[order[:, None], order]
     before, after = xp.logaddexp.accumulate(logs)[:-1], xp.logaddexp.accumulate(logs[::-1])[::-1][1:]
     beyond = xp.cumsum(both[:, ::-1], 1)[:, ::-1][:, 1:]
-    flows = log_sum(xp.where(index[:, None] <= index[:-1], logs[:, None] + log(beyond), -np.inf), 0)
+    flows = log_sum(xp.where(index[:, None] <= index[:-1], logs[:, None] + log(beyond), -np.inf))
     cut = (flows - xp.minimum(before, after)).argmin()
     return (xp.argsort(order) <= cut) == (before[cut] <= after[cut])

@@ -13,20 +13,9 @@ import numpy as np
 import scipy
 
 from jaxmc.base.arguments import is_traced, namespace
+from jaxmc.base.arrays import constant, log
 from jaxmc.base.module import Array
-from jaxmc.finite.backend import (
-    bounded_exp,
-    checked,
-    constant,
-    divide,
-    dot,
-    largest_log,
-    log,
-    put,
-    repeat,
-    seldom,
-    when,
-)
+from jaxmc.finite.backend import bounded_exp, checked, divide, dot, largest_log, put, repeat, seldom, when
 
 LEAF = 32
 """Blocks up to this size are eliminated one state at a time, and larger ones by matrix products."""

@@ -11,8 +11,9 @@ import numpy as np
 import scipy
 
 from jaxmc.base.arguments import namespace
+from jaxmc.base.arrays import constant
 from jaxmc.base.module import Array
-from jaxmc.finite.backend import constant, defined, dot, numerical, repeat, when
+from jaxmc.finite.backend import defined, dot, numerical, repeat, when
 from jaxmc.finite.stochastic import compose
 
 STRIDE = 4

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 import scipy
 
+from jaxmc.base.arrays import log
 from jaxmc.finite import elimination, masses
-from jaxmc.finite.backend import log
 from jaxmc.finite.graph import Graph
 from jaxmc.finite.sparse import origins
 

@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxmc.base.arrays import log, log_sum
 from jaxmc.base.module import Array
 from jaxmc.finite import elimination
-from jaxmc.finite.backend import log, log_sum
 from jaxmc.finite.graph import Graph
 
 

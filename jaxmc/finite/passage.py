@@ -6,10 +6,11 @@ import jax
 import numpy as np
 
 from jaxmc.base.arguments import is_traced, namespace
+from jaxmc.base.arrays import constant
 from jaxmc.base.memory import check_fits
 from jaxmc.base.module import Array
 from jaxmc.finite import elimination
-from jaxmc.finite.backend import constant, defined, divide, dot, numerical, put, reciprocal
+from jaxmc.finite.backend import defined, divide, dot, numerical, put, reciprocal
 from jaxmc.finite.balance import reverse
 from jaxmc.finite.base import Chain
 from jaxmc.finite.equilibrium import class_masses, stationary

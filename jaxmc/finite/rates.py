@@ -6,9 +6,10 @@ import numpy as np
 import scipy
 
 from jaxmc.base.arguments import is_traced, namespace
+from jaxmc.base.arrays import constant
 from jaxmc.base.module import Array
 from jaxmc.finite import stochastic
-from jaxmc.finite.backend import constant, defined, divide
+from jaxmc.finite.backend import defined, divide
 from jaxmc.finite.labels import Labels
 from jaxmc.finite.sparse import Sparse, is_sparse, origins, with_data
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import scipy
 
-from jaxmc.finite.backend import log
+from jaxmc.base.arrays import log
 from jaxmc.finite.iterative import Remainder
 from jaxmc.finite.sparse import origins
 

@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 import scipy
 
+from jaxmc.base.arrays import log
 from jaxmc.base.host import serial_blas
-from jaxmc.finite.backend import log
 from jaxmc.finite.labels import Labels
 from jaxmc.finite.sparse import origins, with_data
 

@@ -8,8 +8,9 @@ import scipy
 
 from jaxmc.base import arguments
 from jaxmc.base.arguments import is_traced, namespace
+from jaxmc.base.arrays import constant
 from jaxmc.finite import stochastic, tables
-from jaxmc.finite.backend import constant, defined
+from jaxmc.finite.backend import defined
 from jaxmc.finite.base import AnyChain, Chain
 from jaxmc.finite.encoding import GAP, encode
 from jaxmc.finite.labels import Labels, unmasked

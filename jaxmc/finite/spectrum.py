@@ -8,10 +8,11 @@ import numpy as np
 
 from jaxmc.base import arguments
 from jaxmc.base.arguments import is_traced, namespace
+from jaxmc.base.arrays import constant, log_sum
 from jaxmc.base.host import serial_blas
 from jaxmc.base.module import Array
 from jaxmc.finite import eigen, sparse_eigen, sparse_gap
-from jaxmc.finite.backend import AccuracyWarning, constant, defined, dot, log_sum, put, reciprocal
+from jaxmc.finite.backend import AccuracyWarning, defined, dot, put, reciprocal
 from jaxmc.finite.balance import potential, reverse
 from jaxmc.finite.base import Chain
 from jaxmc.finite.eigen import Shape, Spectrum

@@ -9,9 +9,10 @@ import numpy as np
 import scipy
 
 from jaxmc.base.arguments import is_traced, namespace
+from jaxmc.base.arrays import constant
 from jaxmc.base.module import Array
 from jaxmc.finite import tables
-from jaxmc.finite.backend import BLOCK_ENTRIES, constant, defined, dot, each_block, when
+from jaxmc.finite.backend import BLOCK_ENTRIES, defined, dot, each_block, when
 from jaxmc.finite.labels import Labels, unmasked
 from jaxmc.finite.sparse import Sparse, is_sparse, origins, with_data
 

@@ -9,13 +9,14 @@ import numpy as np
 
 from jaxmc.base import arguments
 from jaxmc.base.arguments import is_traced, namespace
+from jaxmc.base.arrays import constant
 from jaxmc.base.memory import check_fits
 from jaxmc.base.module import Array, Module, PyTree, static
 from jaxmc.core.kernel import Kernel
 from jaxmc.core.noise import Noise, scramble, step_key
 from jaxmc.core.state import Info, State
 from jaxmc.finite import stochastic
-from jaxmc.finite.backend import constant, on_host
+from jaxmc.finite.backend import on_host
 from jaxmc.finite.base import Chain
 from jaxmc.finite.sparse import Sparse
 

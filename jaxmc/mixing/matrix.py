@@ -13,7 +13,7 @@ import numpy as np
 import scipy
 
 from jaxmc.base.arguments import is_traced, tree_size
-from jaxmc.base.arrays import flatten_chains
+from jaxmc.base.arrays import constant, flatten_chains
 from jaxmc.base.host import is_tracing
 from jaxmc.base.memory import check_fits
 from jaxmc.base.module import Array, Module, PyTree
@@ -23,7 +23,6 @@ from jaxmc.core.noise import step_key
 from jaxmc.core.run import with_chain_axis
 from jaxmc.core.state import State
 from jaxmc.core.tracing import trial
-from jaxmc.finite.backend import constant
 from jaxmc.finite.chain import MarkovChain
 from jaxmc.functions.callbacks import as_words, read_on_host
 from jaxmc.functions.precision import snapshot

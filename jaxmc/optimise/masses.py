@@ -9,12 +9,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxmc.base.arrays import log
 from jaxmc.base.estimate import Estimate
 from jaxmc.base.module import Module
 from jaxmc.core.bridge import between
 from jaxmc.core.target import Target
 from jaxmc.direct.pareto import tail_shape
-from jaxmc.finite.backend import log
 from jaxmc.smc.tempering import ISLANDS, log_mean, temper
 
 DEGREES = 8.0
