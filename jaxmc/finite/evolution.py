@@ -275,13 +275,13 @@ def _mixing_time(matrix: Array, law: Array, starts: Array, eps: Array) -> Array:
 
     if xp is np and starts is None and 0 < top < depth:
         # One start is followed with no product of matrices, and the worst so far nearly always stays so.
-        late = kept[top - 1]
-        time = int(last_far(laws[[_distance(late, law).argmax()]])) + 1
+        order = _distance(kept[top - 1], law).argsort()
+        time, late = int(last_far(laws[order[-1:]])) + 1, kept[top - 1][order]
         if time == 2**top:
             return time
         for level in reversed(range(top - 1)):
-            if time >> level & 1:  # A start that has mixed stays mixed, and is dropped.
-                late = compose(late if (still := distant(late)).all() else late[still], kept[level])
+            if time >> level & 1:  # Once the nearest start has mixed, all that have are dropped.
+                late = compose(late if far(late[:1]) else late[distant(late)], kept[level])
         late = late[distant(late)]
         return time + last_far(late) + 1 if len(late) else time
     return xp.where(top == limits.maxexp, np.inf, last_far(laws) + far(laws) + 0 * laws.sum())
