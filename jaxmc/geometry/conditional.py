@@ -16,6 +16,12 @@ SETTLED, HALVINGS = 0.003, 6
 DAMPED_STEPS = 10
 """Those of Levenberg and Marquardt's method, for the scales."""
 
+NECK_FALL = 4.0
+"""A coordinate whose log standard deviation varies by more than this is in a neck."""
+
+NOISE_RIDGE = 3.0
+"""The penalty on the means' bends, for each unit of their mean squared miss."""
+
 BLOCK_NUMBERS = 2**21
 """Coordinates are fitted in blocks of about this many numbers."""
 
@@ -99,6 +105,11 @@ def _scales(design: np.ndarray, log_sd: np.ndarray, weights: np.ndarray) -> np.n
     logit = np.zeros((size, width))
     if width > 1:
         logit[np.arange(size), 1 + bends.argmin(1)] = 4 * np.sqrt(np.maximum(-bends.min(1), 1e-6))
+        # Down a neck the second term must fade as the variance does, or its mean would never fade.
+        slopes = log_sd @ np.linalg.pinv(design)[1:].T
+        steepest = (falls := abs(slopes) * np.ptp(design[:, 1:], axis=0)).argmax(1)
+        in_neck = falls.max(1) > NECK_FALL
+        logit[in_neck] = np.c_[np.full(size, -2.0), 2 * slopes * np.eye(width - 1)[steepest]][in_neck]
 
     def misfit(both: np.ndarray) -> np.ndarray:
         return log_sd - both[:, :width] @ design.T + np.logaddexp(0, both[:, width:] @ design.T) / 2
@@ -122,12 +133,15 @@ def _means(design: np.ndarray, share: np.ndarray, means: np.ndarray, weights: np
     """Shaped (3, coordinate, column). What the data leave open stays near one linear function."""
     line = _least_squares(design, [np.ones(means.shape)], means, weights, 1e-9)
     blends, rest = np.stack([1 - share, np.sqrt(share * (1 - share)), share]), means - line @ design.T
-    three = np.stack(np.split(_least_squares(design, list(blends), rest, weights, 1e-7), 3, 1))
-    first, second = np.split(_least_squares(design, list(blends[::2]), rest, weights, 1e-7), 2, 1)
-    two = np.stack([first, 0 * first, second])
-    with_three, with_two = (
-        np.vecdot(weights, (rest - (each @ design.T * blends).sum(0)) ** 2) for each in (three, two)
-    )
+
+    def fitted(is_used: list[bool], ridge: np.ndarray | float) -> tuple[np.ndarray, np.ndarray]:
+        terms, factors = np.zeros((3, *line.shape)), list(blends[is_used])
+        terms[is_used] = np.split(_least_squares(design, factors, rest, weights, ridge), len(factors), 1)
+        return terms, np.vecdot(weights, (rest - (terms @ design.T * blends).sum(0)) ** 2)
+
+    # A blend that misses is noisy too, and its noise would grow beyond the rows.
+    ridge = 1e-7 + NOISE_RIDGE * fitted([True] * 3, 1e-7)[1] / len(design)
+    (three, with_three), (two, with_two) = (fitted([True, middle, True], ridge) for middle in (True, False))
     # The middle term does not fade in the neck of a centred hierarchy, so it must be plainly needed.
     is_needed = with_two > 5 * with_three + 0.01 * len(design)
     return np.where(is_needed[:, None], three, two) + np.stack([line, 0 * line, line])

@@ -7,13 +7,21 @@ from typing import Any, NamedTuple
 import numpy as np
 import scipy
 
-from jaxmc.geometry import conditional, elimination, sparsity
+from jaxmc.geometry import conditional, eigenbasis, elimination, sparsity
 from jaxmc.geometry.elimination import Factor, Plan
 from jaxmc.geometry.sparsity import WEAKEST_TIE, Probes
-from jaxmc.kernels.field import Field
+from jaxmc.kernels.field import Field, Skew
 
 MOST_SCALES, MOST_LOCATIONS = 8, 16
 """The most parents that set scales, and the most others. A metric takes care of any more."""
+
+SMALL, MOST_DENSE = 256, 1024
+"""A centred model gets an `Eigenbasis`, whose cost grows as the square of the coordinates, if it has so few.
+Up to the second limit it gets one if some coordinate has too many ties to find."""
+
+OWN_SHARE = 0.3
+"""A coordinate that has this share of its precision from an independent prior can be left untied: its
+correlation with all the rest is then under sqrt(1 - share)."""
 
 FEW_PARENTS = 6
 """A model has no field if more coordinates than this, and more than a tenth of them, look like parents."""
@@ -36,25 +44,31 @@ LEAST_TRUST = 0.2
 MOST_MISFIT = 0.1
 """So would one whose means and log scales miss by more than this, in mean squared standard deviations."""
 
-UNCERTAIN_SCALE, NECK_DEPTHS, NECK_WEIGHT = 0.25, (1.0, 6.0), 0.3
-"""Where a log scale varies by this much, the map is also fitted this far below, with this weight."""
+UNCERTAIN_SCALE, NECK_DEPTHS = 0.25, (1.0, 8.0)
+"""Where a log scale varies by this much, the map is also fitted this far below."""
 
-WIDER = 1.5
-"""A map is fitted at values of the parents that spread this much more than the draws."""
+WIDER, FAR, FAR_WEIGHT = 1.5, 2.0, 0.3
+"""A map is fitted at values of the parents that spread this much more than the draws. For their tails, it is
+also fitted so many times farther out, with this weight."""
 
 type Gradient = Callable[[np.ndarray], np.ndarray]
 """Of the log density, at rows of flat, unconstrained positions."""
 
 
 class Structure(NamedTuple):
-    """What fixes the shapes of a `Field`. The `parents` that set scales come first."""
+    """What fixes the shapes of a `Field`. The `parents` that set scales come first.
+
+    One with no `plan` has an `Eigenbasis`.
+    """
 
     parents: np.ndarray
-    ties: np.ndarray
-    plan: Plan
+    ties: np.ndarray | None = None
+    plan: Plan | None = None
 
     @classmethod
     def of(cls, field: Field) -> "Structure":
+        if field.order is None:
+            return cls(field.parents)
         plan = Plan(field.order, field.basis.tail, field.basis.sweep)
         return cls(field.parents, field.ties, plan)
 
@@ -99,6 +113,12 @@ class Site(NamedTuple):
         change[:, parents] = 0
         return np.nan_to_num(change, posinf=0, neginf=0)
 
+    def shifted(self, parent: int, deviations: float) -> "Site":
+        """With one coordinate of the draws moved by so many of their standard deviations."""
+        points = self.points.copy()
+        points[:, parent] += deviations * points[:, parent].std()
+        return self._replace(points=points)
+
     def probes(self, count: int, parents: np.ndarray) -> Probes:
         signs = self.signs(count, parents)
         return Probes(signs.T.copy(), self.response(signs, parents).T.copy())
@@ -121,14 +141,19 @@ def find(site: Site) -> Structure | None:
     factor, signs = _factor(site, structure, probes), site.signs(32, structure.parents)
     directions, is_free = factor.colour(signs), signs[0] != 0
     later = _largest(_bends(site, directions) * is_free, 2 * SETS_SCALES, MOST_SCALES - len(scales))
+    setters = np.append(scales, later)
+    most = MOST_DENSE if hessian.ties.shape[1] > sparsity.MOST_TIES else SMALL
+    if 0 < len(setters) < size <= most and eigenbasis.is_centred(_hessians(site, setters)[1]):
+        return Structure(setters)
     white, is_free[later] = factor.pull(site.response(directions, structure.parents)), False
     own = (white * signs).mean(0)
-    norms = np.nan_to_num(((white - own * signs) ** 2).mean(0) / own**2, posinf=0)
+    norms = ((white - own * signs) ** 2).mean(0) / np.where(own != 0, own**2, np.inf)
     is_free &= (degrees == 0) | (degrees > 2)
     shared = _largest(norms * is_free, max(SETS_LOCATIONS, 2 * np.median(norms)), MOST_LOCATIONS - len(hubs))
     parents = np.concatenate([scales, later, hubs, shared])
+    has_ties = structure.ties is not None and structure.ties.shape[1] > 1
     if len(parents) > min(max(size // 10, FEW_PARENTS), size - 1) or not (
-        len(scales) + len(later) or structure.ties.shape[1] > 1
+        len(scales) + len(later) or has_ties
     ):
         return None
     if degrees[np.append(later, shared)].any():
@@ -136,10 +161,15 @@ def find(site: Site) -> Structure | None:
     return structure._replace(parents=parents)
 
 
+def lacks_scales(site: Site, parents: np.ndarray) -> bool:
+    """Whether a coordinate that is none of these parents plainly sets scales."""
+    return bool(np.delete(_bends(site, site.signs(32, parents)), parents).max() > 2 * SETS_SCALES)
+
+
 def fit(site: Site, structure: Structure) -> tuple[Field, Callable[[np.ndarray], np.ndarray]] | None:
     """The map for where the chains are, and its inverse for rows. None if the field is far from Gaussian."""
     (parents, ties, plan), centre, scale = structure, site.points.mean(0), site.scale.copy()
-    factor = _factor(site, structure, site.probes(4 * (ties.shape[1] + sparsity.DENSE_TERMS) + 16, parents))
+    factor = _basis(site, structure)
     latent = np.setdiff1d(np.arange(len(centre)), parents)
     origin, count = centre[parents], max(5 * (len(parents) + 1), 24)
     some = np.resize(site.rng.permutation(len(site.points)), count)
@@ -165,12 +195,13 @@ def fit(site: Site, structure: Structure) -> tuple[Field, Callable[[np.ndarray],
     found = gaussians(values)
     if not np.median(found[2][:, latent]) > LEAST_TRUST:
         return None
+    necks = _necks(design(values), np.log(found[1][:, latent]), site.rng) * reach
     choices = [(values, found)]
-    if len(necks := _necks(design(values), np.log(found[1][:, latent]), site.rng) * reach):
-        mean, sd, trust = gaussians(necks)
-        both = zip(found, (mean, sd, NECK_WEIGHT * trust), strict=True)
-        choices.insert(0, (np.vstack([values, necks]), tuple(map(np.vstack, both))))
-    # The necks are left out if they spoil the fit where the chains are.
+    if len(parents):
+        mean, sd, trust = gaussians(far := np.vstack([necks, FAR * values[: count // 2]]))
+        both = zip(found, (mean, sd, FAR_WEIGHT * trust), strict=True)
+        choices.insert(0, (np.vstack([values, far]), tuple(map(np.vstack, both))))
+    # The far rows are left out if they spoil the fit where the chains are.
     for (rows, known), most in zip(choices, [MOST_MISFIT / 10, MOST_MISFIT][-len(choices) :], strict=True):
         given = conditional.regressed(design(rows), min(len(parents), MOST_SCALES), *known)
         mean, sd, _ = given.at(design(values))
@@ -186,7 +217,8 @@ def fit(site: Site, structure: Structure) -> tuple[Field, Callable[[np.ndarray],
         mean, sd, _ = given.at(design(points[:, parents] - origin))
         return (factor.whiten((points - centre) / scale) - mean) / sd
 
-    field = Field(latent, centre, scale, parents, origin, reach, factor.basis, given, ties, plan.order)
+    order, skew = plan and plan.order, Skew(origin, reach, np.zeros(len(parents)))
+    field = Field(latent, centre, scale, parents, origin, reach, factor.basis, given, ties, order, skew)
     return field, standardised
 
 
@@ -248,20 +280,55 @@ def _pattern(ties: np.ndarray, kept: np.ndarray) -> Any:
     return pattern + pattern.T
 
 
-def _factor(site: Site, structure: Structure, probes: Probes) -> Factor:
-    """The basis, in which the parents stay as they are."""
+def _basis(site: Site, structure: Structure) -> Factor | eigenbasis.Eigenbasis:
+    """In which the parents stay as they are."""
+    parents, ties, _ = structure
+    if ties is None:
+        return eigenbasis.Eigenbasis(len(site.scale), *_hessians(site, parents))
+    probes = site.probes(4 * (ties.shape[1] + sparsity.DENSE_TERMS) + 16, parents)
+    return _factor(site, structure, probes, _own_precisions(site, parents) if ties.shape[1] > 1 else None)
+
+
+def _factor(site: Site, structure: Structure, probes: Probes, own: np.ndarray | None = None) -> Factor:
+    """A coordinate with enough precision of its `own` is left untied, so that its scale narrows it alone."""
+    assert structure.ties is not None and structure.plan is not None
     hessian, latent = sparsity.estimate(probes, structure.ties), np.ones(len(site.scale))
     latent[structure.parents] = 0
     sparse, loadings = hessian.sparse(probes), hessian.residuals @ hessian.common
     # Where the density has no curvature at the mean, as at a kink's side, the draws' own scale will do.
     diagonal = sparse.diagonal()
     sparse += scipy.sparse.diags_array(np.where(latent * diagonal > 0.02, 0, 1 - diagonal))
+    if own is not None:
+        latent *= own <= OWN_SHARE * abs(diagonal)
+        tied, alone = map(scipy.sparse.diags_array, (latent, sparse.diagonal()))
+        sparse = tied @ (sparse - alone) @ tied + alone
     response = partial(site.response, parents=structure.parents)
     return Factor(structure.plan, sparse, loadings * latent[:, None], response)
 
 
+def _own_precisions(site: Site, parents: np.ndarray) -> np.ndarray:
+    """For each coordinate, the largest term that ties it to no other and follows an uncertain scale."""
+    signs, found = site.signs(20, parents), np.zeros(len(site.scale))
+    usual = site.response(signs, parents)
+    for k in parents[:MOST_SCALES]:
+        up, down = ((site.shifted(k, shift).response(signs, parents) - usual) * signs for shift in (1, -1))
+        own = np.flatnonzero((np.ptp(up, 0) < 1e-2 * abs(up).min(0)) & (up[0] * down[0] < 0))
+        # A term b exp(r x) changes by b (exp(r) - 1) and b (exp(-r) - 1), which give both r and b.
+        own = own[abs(np.log(-up[0, own] / down[0, own])) > 2 * UNCERTAIN_SCALE / WIDER]
+        found[own] = np.maximum(found[own], -1 / (1 / up[0, own] + 1 / down[0, own]))
+    return found
+
+
+def _hessians(site: Site, parents: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The other coordinates, and their Hessians as `eigenbasis` takes them."""
+    latent = np.setdiff1d(np.arange(size := len(site.scale)), parents)
+    sites = [site, *(site.shifted(k, STEP) for k in parents)]
+    hessians = [each.response(np.eye(size)[latent], parents) for each in sites]
+    return latent, np.clip(np.stack(hessians)[..., latent], -1e100, 1e100)
+
+
 def is_outgrown(field: Field, points: np.ndarray) -> bool:
     """Whether the parents, in rows of draws, have left the values that the map was fitted at."""
-    changes = (points[:, field.parents] - field.origin) / field.reach
+    changes = (field.skew.at(points[:, field.parents])[0] - field.origin) / field.reach
     sizes = np.sqrt((changes**2).mean(0))
     return bool(((sizes > 1.3) | (sizes < 0.1)).any())

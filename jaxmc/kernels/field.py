@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxmc.base.arguments import namespace
 from jaxmc.base.module import Array, Module
@@ -32,7 +33,8 @@ class Basis(NamedTuple):
         stiff, shrink: Orthonormal directions that a dense term narrows, as a soft sum-to-zero constraint
             does, and the factor for each.
         deviation: The standard deviation of each coordinate, given those that are eliminated after it.
-        tail, tail_root: The coordinates that are eliminated last, and the dense inverse of their factor.
+        tail, tail_root: The coordinates that are eliminated last, and the dense inverse of their factor. A
+            dense basis has only these.
         sweep: The solve with the rest of the factor.
     """
 
@@ -42,6 +44,34 @@ class Basis(NamedTuple):
     tail: Array
     tail_root: Array
     sweep: Sweep
+
+
+class Skew(Module):
+    """A hyperbola for each parent, whose slope goes from 1 + `bend` to 1 - `bend` over about `width`.
+
+    An uncertain log scale has a long tail on one side, which trajectories that suit its bulk cross slowly.
+    """
+
+    knee: Array
+    width: Array
+    bend: Array
+
+    def at(self, inner: Array) -> tuple[Array, Array, Array]:
+        """The parents' values, their slopes, and the derivatives of the slopes' logs."""
+        offset = inner - self.knee
+        root = namespace(inner, self).hypot(offset, self.width)
+        slope = 1 - self.bend * offset / root
+        return inner - self.bend * root, slope, -self.bend * (self.width / root) ** 2 / (root * slope)
+
+    def inverse(self, values: Array) -> Array:
+        """Undo `at`."""
+        offset, rest = values - self.knee, 1 - self.bend**2
+        root = namespace(values, self).hypot(offset, rest**0.5 * self.width)
+        return self.knee + (offset + self.bend * root) / rest
+
+
+NO_SKEW = Skew(np.float64(0), np.float64(1), np.float64(0))
+"""That of a field that was stored without one."""
 
 
 class Conditional(Module):
@@ -72,16 +102,17 @@ class Conditional(Module):
 
 
 class Field(Hierarchy):
-    """A fixed sparse basis, in which each coordinate's location and scale follow the parents.
+    """A fixed basis, in which each coordinate's location and scale follow the parents.
 
     It holds only numbers, so it costs about as much as a product with the precision matrix, and it serves a
-    log density that JAX cannot look into. Its arrays span all the coordinates, and leave the parents alone.
+    log density that JAX cannot look into. Its arrays span all the coordinates, and skip the parents.
 
     Attributes:
         parents: Their indices. Those that set scales come first.
         origin, reach: The mean and the standard deviation of the parents' values that it was fitted at.
         ties: For a new fit, each coordinate's own index and those of its neighbours, padded with -1.
-        order: For a new fit, the order of elimination.
+        order: For a new fit, the order of elimination. Both are None if the basis is dense.
+        skew: What gives the parents' values.
     """
 
     parents: Array
@@ -89,39 +120,40 @@ class Field(Hierarchy):
     reach: Array
     basis: Basis
     conditional: Conditional
-    ties: Array
-    order: Array
+    ties: Array | None
+    order: Array | None
+    skew: Skew = NO_SKEW
 
     def forward(self, log_density: Callable[[Array], Array], point: Array) -> tuple[Array, Array]:
         field = self._like(point)
-        mean, sd, log_sd = field._moments(point)
+        values, slope, _ = field.skew.at(point[self.parents])
+        point = point.at[self.parents].set(values, unique_indices=True, mode="clip")
+        mean, sd, log_sd = field._moments(values)
         (stiff, shrink, deviation, tail, tail_root, sweep), white = field.basis, mean + sd * point
         solved = deviation * (white + stiff @ ((shrink - 1) * (white @ stiff)))
         if tail.size:
             solved = solved.at[tail].set(tail_root @ solved[tail], unique_indices=True, mode="clip")
-        return field.centre + field.scale * (
-            _solve(sweep, solved) if sweep.rows.size else solved
-        ), log_sd.sum()
+        solved = _solve(sweep, solved) if sweep.rows.size else solved
+        return field.centre + field.scale * solved, log_sd.sum() + jnp.log(slope).sum()
 
     def backward(self, log_density: Callable[[Array], Array], point: Array) -> Array:
         field = self._like(point)
-        mean, sd, _ = field._moments(point)
+        mean, sd, _ = field._moments(values := point[self.parents])
         stiff, shrink, deviation, tail, tail_root, (rows, columns, weights) = field.basis
         solved = (point - field.centre) / field.scale
         white = solved.at[rows].add(-weights * solved[columns], mode="clip")
         if tail.size:
-            white = white.at[tail].set(
-                jax.scipy.linalg.solve_triangular(tail_root, solved[tail]), mode="clip"
-            )
+            white = white.at[tail].set(jnp.linalg.solve(tail_root, solved[tail]), mode="clip")
         white /= deviation
-        return (white + stiff @ ((1 / shrink - 1) * (white @ stiff)) - mean) / sd
+        standard = (white + stiff @ ((1 / shrink - 1) * (white @ stiff)) - mean) / sd
+        return standard.at[self.parents].set(field.skew.inverse(values))
 
     def _like(self, point: Array) -> "Field":
         return jax.tree.map(lambda x: jnp.asarray(x, point.dtype if x.dtype.kind == "f" else x.dtype), self)
 
-    def _moments(self, point: Array) -> tuple[Array, Array, Array]:
-        change = (point[self.parents] - self.origin) / self.reach
-        return self.conditional.at(jnp.concatenate([jnp.ones(1, point.dtype), change]))
+    def _moments(self, values: Array) -> tuple[Array, Array, Array]:
+        change = (values - self.origin) / self.reach
+        return self.conditional.at(jnp.concatenate([jnp.ones(1, values.dtype), change]))
 
 
 def _swept(sweep: Sweep, values: Array, reverse: bool = False) -> Array:

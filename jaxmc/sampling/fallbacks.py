@@ -104,6 +104,15 @@ def for_modes(request: Request, evaluator: Evaluator, fitted: Modes, names: Name
     return [jumps, _tempering(request, "Tempering" + note, *modes.covering(fitted.centres, widths))]
 
 
+def standardising(request: Request, names: Names, options: dict[str, Any], starts: Any) -> Remedy:
+    """The remedy of a `StandardisedHMC` with these fields."""
+    latent = options["hierarchy"].latent
+    others = names.listed(np.setdiff1d(np.arange(len(names)), latent))
+    shape = f"varies with {others}" if len(latent) < len(names) else "is that of a sparse field"
+    note = f"The shape of {names.listed(latent)} {shape}, so it was standardised."
+    return using("StandardisedHMC", request, note, starts, **options)
+
+
 def is_for_modes(remedy: Remedy) -> bool:
     """Whether it answers separate modes, which plain HMC could never weigh."""
     return remedy["kernel"] in (None, "JumpingHMC", "ParallelTempering")
@@ -181,11 +190,7 @@ def _remedies(
         return
     if type(kernel) is HMC and not request.patient and kinds - {"slow"}:
         for options, starts in _maps(request, engine, kernel, window, states, kinds):
-            latent = options["hierarchy"].latent
-            others = names.listed(np.setdiff1d(np.arange(len(names)), latent))
-            shape = f"varies with {others}" if len(latent) < len(names) else "is that of a sparse field"
-            note = f"The shape of {names.listed(latent)} {shape}, so it was standardised."
-            yield using("StandardisedHMC", request, note, starts, **options)
+            yield standardising(request, names, options, starts)
         if kinds == {"costly"}:
             return
         info = window.info

@@ -47,5 +47,9 @@ class Mapper:
         found = field.fit(field.Site.at(self._gradient, points, self._rng), field.Structure.of(old))
         return found and (found[0], found[1](chains))
 
+    def lacks_scales(self, old: Field, points: np.ndarray) -> bool:
+        """Whether these draws show scales that the map does not follow."""
+        return field.lacks_scales(field.Site.at(self._gradient, points, self._rng), old.parents)
+
     def _gradient(self, rows: np.ndarray) -> np.ndarray:
         return self.evaluator(rows).gradients

@@ -1,5 +1,7 @@
 """Latent fields: finding them, the map's algebra, and draws against exact answers."""
 
+import copy
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,10 +11,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jaxmc
-from jaxmc.geometry import field
+from jaxmc.geometry import field, hierarchy, skew
 from jaxmc.geometry.hierarchy import from_draws
+from jaxmc.kernels.field import Skew
 from jaxmc.results.mixing import measure, screen
-from jaxmc.sampling import recorder
+from jaxmc.sampling import recorder, refitting
 from tests.storage.test_storage import assert_same, interrupt_at
 from tests.support import assert_mean, normal, sample
 
@@ -119,6 +122,7 @@ def test_independent_coordinates_have_no_field():
 
 def test_the_map_has_its_inverse_its_jacobian_and_its_derivative(result, float64):
     kernel, points = result.kernel, np.random.default_rng(0).normal(-2, 0.3, size=(2, SIZE + 1))
+    kernel = kernel.replace(hierarchy=kernel.hierarchy.replace(skew=Skew(*np.array([[-2], [0.3], [0.7]]))))
 
     @jax.jit
     def errors(point):
@@ -146,3 +150,91 @@ def test_many_quantities_pass_by_chance_and_one_bad_chain_does_not():
 def test_chance_correlations_among_many_coordinates_are_no_hierarchy():
     points = np.random.default_rng(0).logistic(size=(24, 8, 1000))
     assert from_draws(jaxmc.Window(points, -np.tanh(points / 2), None, None)) is None
+
+
+def crossed(rng):
+    """Two log scales, two means, and 4 + 6 centred effects with one reading for each pair."""
+    design = np.hstack([np.eye(4).repeat(6, 0), np.tile(np.eye(6), (4, 1))])
+    terms = [np.c_[-np.ones(4), np.zeros(4), np.eye(4, 10)], np.c_[np.zeros(6), -np.ones(6), np.eye(10)[4:]]]
+    data = scipy.linalg.block_diag(np.eye(2) / 25, design.T @ design)
+    shift = np.r_[0, 0, rng.normal(size=24) @ design]
+
+    def precision(logs):
+        return data + sum(np.exp(-2 * log) * term.T @ term for log, term in zip(logs, terms, strict=True))
+
+    def gradient(rows):
+        logs, x = np.split(rows, [2], 1)
+        squares = np.stack([((x @ term.T) ** 2).sum(1) for term in terms], 1)
+        slopes = [shift - precision(each) @ row for each, row in zip(logs, x, strict=True)]
+        return np.hstack([squares * np.exp(-2 * logs) - [4, 6] - logs, slopes])
+
+    def given(logs, noise):
+        root = np.linalg.cholesky(np.linalg.inv(precision(logs)))
+        return np.c_[np.tile(logs, (len(noise), 1)), shift @ root @ root.T + noise @ root.T]
+
+    return gradient, given
+
+
+@pytest.mark.parametrize("logs", [(-1, -1), (-8, -1), (-1, -8), (-8, -8)])
+def test_a_small_centred_model_is_whitened_down_the_neck_of_each_scale(logs):
+    gradient, given = crossed(rng := np.random.default_rng(0))
+    draws = np.vstack([given(rng.normal(-1, 0.6, 2), rng.normal(size=(1, 12))) for _ in range(64)])
+    site = field.Site.at(gradient, draws, rng)
+    fitted, standardised = field.fit(site, field.find(site))
+    mean, *others = standardised(given(np.array(logs), np.eye(13, 12, -1)))[:, 2:]
+    assert sorted(fitted.parents) == [0, 1] and abs(mean).max() < 0.5
+    assert abs(np.log(scipy.linalg.svdvals(others - mean))).max() < np.log(1.5)
+
+
+def test_an_independent_effect_is_narrowed_alone_though_it_is_tied_to_a_walk():
+    steps, rng = np.diff(np.eye(150), axis=0), np.random.default_rng(0)
+    fixed = np.kron(np.ones((2, 2)), np.eye(150)) + scipy.linalg.block_diag(
+        0 * np.eye(150), 4 * steps.T @ steps
+    )
+    is_own = np.arange(300) < 150
+
+    def gradient(rows):
+        own = rows[:, 1:] * is_own * np.exp(-2 * rows[:, :1])
+        return np.c_[np.vecdot(own, rows[:, 1:]) - 150, -own - rows[:, 1:] @ fixed]
+
+    def root(log_sd):
+        return np.linalg.cholesky(np.linalg.inv(fixed + np.diag(is_own * np.exp(-2 * log_sd))))
+
+    draws = np.array([[log, *root(log) @ rng.normal(size=300)] for log in rng.normal(-1, 0.4, 32)])
+    site = field.Site.at(gradient, draws, rng)
+    standardised = field.fit(site, field.find(site))[1]
+    mean, *others = standardised(np.c_[np.full(301, -6.0), np.vstack([np.zeros(300), root(-6).T])])[:, 1:]
+    assert np.linalg.cond(others - mean) < 2
+
+
+def test_a_skew_shortens_the_long_tail_of_a_log_scale_and_leaves_a_gaussian_alone():
+    rng, none = np.random.default_rng(0), Skew(np.zeros(2), np.ones(2), np.zeros(2))
+    scale, other = abs(rng.normal(size=2000)), rng.normal(size=2000)
+    points = np.c_[np.log(scale), other]
+    found = skew.fit(none, points, np.c_[1 - scale**2, -other])
+    assert abs(scipy.stats.skew(found.inverse(points)[:, 0])) < 0.5 < -scipy.stats.skew(points[:, 0]) / 2
+    assert found.bend[1] == 0
+    np.testing.assert_allclose(found.at(found.inverse(points))[0], points, atol=1e-12)
+    points = rng.normal(size=(200, 2))
+    assert skew.fit(none, points, -points) is None
+
+
+def test_a_scale_that_the_first_search_misses_is_found_by_another(monkeypatch):
+    def log_density(x):
+        return normal(x[:2]) + normal(x[2:].reshape(2, 6) * jnp.exp(-x[:2, None])) - 6 * x[:2].sum()
+
+    searches = iter([lambda site: field.Structure(np.array([0])), field.find])
+    monkeypatch.setattr(field, "find", lambda site: next(searches)(site))
+    monkeypatch.setattr(refitting, "is_outgrown", lambda old, points: len(old.parents) == 1)
+    monkeypatch.setattr(hierarchy, "from_derivatives", lambda *given: None)
+    result = sample(log_density, np.zeros(14))
+    assert sorted(result.kernel.hierarchy.parents) == [0, 1] and len(result.notes) == 1
+    assert_mean(result.draws[..., :2] ** 2, 1)
+
+
+def test_a_field_that_was_stored_without_a_skew_has_none(result, float64):
+    old, point = copy.copy(result.kernel.hierarchy), jnp.linspace(-3, -2, SIZE + 1)
+    straight = old.replace(skew=old.skew.replace(bend=0 * old.skew.bend))
+    del vars(old)["skew"]
+    forward = jax.jit(lambda each: each.forward(None, point)[0])
+    np.testing.assert_allclose(forward(old), forward(straight))
