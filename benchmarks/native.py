@@ -3,10 +3,12 @@
     python benchmarks/native.py POSTERIORDB SAMPLER TARGET_OR_POSTERIOR SEED [ESS]
 
 Gradients come from stanli, which needs no compiler. Each sampler runs four chains on all cores with its own
-warm-up, and its sampling time is scaled to the ESS wanted. A heat is right if its chains agree.
+warm-up, and its sampling time is scaled to the ESS wanted. A heat is right if its chains agree. For a
+posterior that is named in full, it also prints the means and their standard errors.
 """
 
 import json
+import re
 import sys
 import time
 import zipfile
@@ -37,7 +39,8 @@ def program(root, posterior):
         return str(base / f"models/stan/{model}.stan"), json.loads(archive.read(f"{data}.json"))
 
 
-# Each returns a call that samples. That gives the draws, and the share of the work that they took.
+# Each returns a call that samples. That gives the draws, and the work that they and warm-up took: in
+# gradients, or for WALNUTS, which does not count those, in iterations.
 
 
 def stan(metric, path, data, seed):
@@ -48,7 +51,7 @@ def stan(metric, path, data, seed):
     def run():
         fit = model.sample(seed=seed, refresh=0, save_warmup=True, metric=metric)
         steps = fit["n_leapfrog__"].reshape(fit.n_chains, -1)
-        return fit.draws()[:, -DRAWS:], steps[:, -DRAWS:].sum() / steps.sum()
+        return fit.draws()[:, -DRAWS:], steps[:, -DRAWS:].sum(), steps[:, :-DRAWS].sum()
 
     return run
 
@@ -58,7 +61,9 @@ def nutpie_stan(adaptation, path, data, seed):
     import stanli
     from nutpie.compile_stan import CompiledStanModel
 
-    bridge = stanli.bridgestan_model(stan_file=path, data=data)
+    # nutpie stops if generated quantities fail, as those of lotka_volterra do in warm-up.
+    code = re.split(r"^generated quantities", Path(path).read_text(), flags=re.MULTILINE)[0]
+    bridge = stanli.bridgestan_model(stan_code=code, data=data)
     library = nutpie._lib.StanLibrary(str(bridge.lib_path))
     model = nutpie._lib.StanModel(library, {}, {}, {}, seed, bridge.data, None)
     compiled = CompiledStanModel(code="", library=library, dims={}, _coords={}, model=model, data={})
@@ -69,8 +74,10 @@ def nutpie_stan(adaptation, path, data, seed):
             compiled, chains=4, draws=DRAWS, seed=seed, progress_bar=False, adaptation=adaptation, **options
         )
         kept, spent = (float(each.n_steps.sum()) for each in (trace.sample_stats, trace.warmup_sample_stats))
-        columns = [each.values.reshape(4, DRAWS, -1) for each in trace.posterior.data_vars.values()]
-        return np.concatenate(columns, -1), kept / (kept + spent)
+        columns = [
+            each.values.reshape(4, DRAWS, -1, order="F") for each in trace.posterior.data_vars.values()
+        ]
+        return np.concatenate(columns, -1), kept, spent
 
     return run
 
@@ -84,7 +91,7 @@ def walnuts(path, data, seed):
     def run():
         chains = walnutpie.walnuts_stan(bridge, seed=seed, min_sampling_iter=DRAWS, save_warmup=True)
         spent = np.mean([len(chain.warmup.warmup_draws) for chain in chains])
-        return np.stack([chain.data for chain in chains]), DRAWS / (DRAWS + spent)
+        return np.stack([chain.data for chain in chains]), DRAWS, spent
 
     return run
 
@@ -106,11 +113,14 @@ def race(root, sampler, target, seed, wanted=WANTED_ESS):
     import_module({"stan": "stanli", "walnuts": "walnutpie"}.get(family := sampler.split("_")[0], family))
     began = time.perf_counter()
     run, prepared = NATIVE[sampler](path, data, int(seed) + 1), time.perf_counter()
-    (draws, share), seconds = run(), time.perf_counter() - prepared
+    (draws, kept, spent), seconds = run(), time.perf_counter() - prepared
     parameters = draws[..., : stanli.bridgestan_model(stan_file=path, data=data).param_num()]
     ess, rhat = least_ess(parameters), float(arviz.rhat(parameters).max())
-    warm = float(seconds * (1 - share + share * float(wanted) / ess))
-    return {
+    work = float(spent + kept * float(wanted) / ess)
+    warm = seconds * work / float(spent + kept)
+    means = {"mean": parameters.mean((0, 1)).tolist(), "mcse": arviz.mcse(parameters).tolist()}
+    return (means if target not in POSTERIORS else {}) | {
+        "gradients": None if sampler == "walnuts" else work,
         "cold": prepared - began + warm,
         "warm": warm,
         "ess": ess,

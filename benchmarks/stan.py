@@ -1,19 +1,32 @@
-"""Gradients that `sample_stan` takes to an ESS of 2,000, with warm-up and abandoned kernels."""
+"""Gradients and seconds that `sample_stan` takes to an ESS of 2,000, with warm-up and abandoned kernels.
+
+Its means are compared with posteriordb's, or else with those of the native sampler that mixed best. A peer
+counts only if its chains agree. Their details go to stderr.
+"""
 
 import argparse
 import json
+import re
 import subprocess
+import sys
 import time
 import warnings
+from operator import itemgetter
 from pathlib import Path
 
 import jax
+import numpy as np
 import stanli
+from judging import arviz
 from native import NATIVE, program
 from timing import add_nutpie_option, print_row, python_for
 
 import jaxmc
 from jaxmc.interop import stan
+
+WANTED_ESS = 2000
+
+SAME_POSTERIOR = {"eight_schools-eight_schools_centered": "eight_schools-eight_schools_noncentered"}
 
 POSTERIORS = [
     "GLMM_Poisson_data-GLMM_Poisson_model",
@@ -48,30 +61,94 @@ def counted(evaluate):
     return wrapped
 
 
+def native_heat(sampler, name):
+    """What native.py prints, or None if it fails or runs out of time."""
+    command = python_for(sampler, options), Path(__file__).with_name("native.py"), options.posteriordb
+    try:
+        done = subprocess.run(
+            [*command, sampler, name, "0", str(WANTED_ESS)],
+            capture_output=True,
+            timeout=options.timeout,
+            check=True,
+        )
+    except subprocess.SubprocessError as error:
+        print(name, sampler, type(error).__name__, file=sys.stderr)
+        return None
+    row = json.loads(done.stdout.splitlines()[-1]) | {"sampler": sampler}
+    print(name, {key: value for key, value in row.items() if key not in ("mean", "mcse")}, file=sys.stderr)
+    return row
+
+
+def reference_means(name, names):
+    """Those of posteriordb, for the parameters' entries with these names, or None if it has none."""
+    folder = options.posteriordb / "posterior_database/reference_posteriors/summary_statistics"
+    path = folder / f"mean_value/mean_value/{SAME_POSTERIOR.get(name, name)}.json"
+    if not path.exists():
+        return None
+    known = json.loads(path.read_text())
+    places = [known["names"].index(re.sub(r"\.(.*)", r"[\1]", each).replace(".", ",")) for each in names]
+    mean, mcse = (np.take(known[key], places) for key in ("mean_value", "mcse_mean"))
+    return {"sampler": "posteriordb", "mean": mean, "mcse": mcse}
+
+
+def agreement(result, names, other):
+    """The largest difference of means in standard errors of both, and what they were compared with."""
+    if result is None or other is None:
+        return ""
+    draws = np.empty((*result.log_density.shape, len(names)))
+    for name, places in stan._places(names).items():
+        draws[..., places] = result.draws[name]
+    z = abs(draws.mean((0, 1)) - other["mean"]) / np.hypot(arviz.mcse(draws), other["mcse"])
+    return f"{z.max():.1f} {other['sampler']}"
+
+
+def lead(ours, peers, cost):
+    """The least cost of the peers, and its ratio to ours. A run that failed costs 0, and has no lead."""
+    best = min((row for row in peers if row[cost]), key=itemgetter(cost), default=None)
+    if best is None:
+        return "", ""
+    digits = 0 if cost == "gradients" else 1
+    return f"{best[cost]:,.{digits}f} {best['sampler']}", f"{best[cost] / ours:.1f}x" if ours else ""
+
+
 counts = []
 stan._Program.evaluate = counted(stan._Program.evaluate)
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("posteriordb", type=Path, help="a clone of github.com/stan-dev/posteriordb")
 parser.add_argument("--only", nargs="+", default=POSTERIORS)
 parser.add_argument("--most", type=float, default=3e6, help="the gradients at which a run is stopped")
-parser.add_argument("--native", nargs="+", choices=NATIVE, default=[], help="samplers to time beside it")
+parser.add_argument("--seed", type=int, default=0)
+parser.add_argument("--native", nargs="+", choices=NATIVE, default=[], help="samplers to run beside it")
+parser.add_argument("--timeout", type=float, default=120, help="the seconds allowed to each of those")
 add_nutpie_option(parser)
 options = parser.parse_args()
 warnings.simplefilter("ignore")
-print_row("Posterior", "Coordinates", "Kernel", "Gradients", "Seconds", *options.native, header=True)
+costs = "Gradients", "Best peer", "Lead", "Seconds", "Best peer", "Lead"
+print_row("Posterior", "Coordinates", "Kernel", "Worst z", *costs, header=True)
 for name in options.only:
+    jax.clear_caches()
+    counts.clear()
     (path, data), began = program(options.posteriordb, name), time.perf_counter()
     model = stanli.bridgestan_model(path, data=data)
-    counts.clear()
     try:
-        result = jaxmc.sample_stan(model, key=jax.random.key(0), target_ess=2000, progress=False)
+        result = jaxmc.sample_stan(model, key=options.seed, target_ess=WANTED_ESS, progress=False)
         outcome = type(result.kernel).__name__ + ", not converged" * (not result.converged)
     except TimeoutError:
-        outcome = "Stopped"
-    cells = [Path(path).stem, model.param_unc_num(), outcome, f"{sum(counts):,}", time.perf_counter() - began]
-    for sampler in options.native:
-        command = python_for(sampler, options), Path(__file__).with_name("native.py"), options.posteriordb
-        done = subprocess.run([*command, sampler, name, "0", "2000"], capture_output=True, check=False)
-        row = None if done.returncode else json.loads(done.stdout.splitlines()[-1])
-        cells.append("Failed" if row is None else row["cold"] if row["right"] else "Not converged")
-    print_row(*cells)
+        result, outcome = None, "Stopped"
+    seconds, names, passed = (
+        time.perf_counter() - began,
+        model.param_names(),
+        bool(result and result.converged),
+    )
+    peers = [row for sampler in options.native if (row := native_heat(sampler, name)) and row["right"]]
+    other = reference_means(name, names) or max(peers, key=itemgetter("ess"), default=None)
+    print_row(
+        Path(path).stem,
+        model.param_unc_num(),
+        outcome,
+        agreement(result, names, other),
+        f"{sum(counts):,}",
+        *lead(passed * sum(counts), peers, "gradients"),
+        seconds,
+        *lead(passed * seconds, peers, "cold"),
+    )
