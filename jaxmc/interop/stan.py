@@ -5,6 +5,7 @@ import hashlib
 import os
 from collections import Counter
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,7 @@ from jaxmc.functions.black_box import black_box
 from jaxmc.functions.host_calls import on_host
 from jaxmc.interop.model import Named, chain_by_chain, check_names, check_options
 from jaxmc.interop.stan_rows import Rows
+from jaxmc.interop.stan_transforms import guess_inverse
 from jaxmc.sampling.result import Result
 from jaxmc.sampling.sample import sample
 from jaxmc.sampling.starts import NoStartError
@@ -127,6 +129,29 @@ class _Program:
                 values[k] = np.nan
         return values
 
+    def complete(self, table: np.ndarray, seed: int) -> None:
+        """Fill the rest of each row, which starts with the parameters."""
+        model, values = self.model, table[:, : len(self.names)].copy()
+        rng, left = model.new_rng(seed), np.ones(len(table), bool)
+
+        def fill(row: np.ndarray, point: np.ndarray) -> None:
+            model.param_constrain(point, include_tp=True, include_gq=True, rng=rng, out=row)
+
+        if len(self.names) == self.free.total():
+            points = guess_inverse(self.constrain, values)
+            for k in np.flatnonzero(np.isfinite(points).all(1)):
+                # Failures are left for below, as the guess may be their cause.
+                with suppress(RuntimeError):
+                    fill(table[k], points[k])
+                    left[k] = False
+            left |= ~np.isclose(table[:, : len(self.names)], values, rtol=1e-10, atol=0).all(1)
+        for k in np.flatnonzero(left):
+            try:
+                fill(table[k], model.param_unconstrain(values[k]))
+            except RuntimeError as error:  # As in Stan, a draw whose quantities fail has NaN for them.
+                self.reject(error)
+                table[k, len(self.names) :] = np.nan
+
     def start(self, init: Mapping[str, Any] | None) -> Named:
         point, places = np.zeros(self.free.total()), self.places
         if init is not None:
@@ -204,14 +229,7 @@ def _completed(result: Result, program: _Program) -> Result:
             table[..., places] = draws[name]
         seeds = np.random.default_rng(result.words[0]).integers(2**32, size=(num_chains,))
         for chain, seed in zip(table, seeds, strict=True):
-            rng = model.new_rng(int(seed))
-            for row in chain:
-                try:
-                    point = model.param_unconstrain(row[: len(program.names)])
-                    model.param_constrain(point, include_tp=True, include_gq=True, rng=rng, out=row)
-                except RuntimeError as error:  # As in Stan, a draw whose quantities fail has NaN for them.
-                    program.reject(error)
-                    row[len(program.names) :] = np.nan
+            program.complete(chain, int(seed))
         draws |= {name: table[..., places] for name, places in _places(names).items() if name not in draws}
     annotations: Named = {"complete": partial(_completed, program=program)}
     if "log_lik" in draws:

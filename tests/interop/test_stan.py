@@ -148,3 +148,18 @@ def test_starts_are_on_the_programs_own_scale(tmp_path):
     with pytest.warns(jaxmc.SamplingWarning):
         result = jaxmc.sample_stan(path, key=0, starts={"s": [0.5, 3.0]}, **still)
     np.testing.assert_allclose(result.draws["s"][:, 0], [0.5, 3], 1e-6)
+
+
+@pytest.mark.parametrize(("bound", "is_guessed"), [("3", True), ("a", False), ("fmin(a, 9)", False)])
+def test_later_blocks_are_right_whether_or_not_the_constraints_can_be_guessed(tmp_path, bound, is_guessed):
+    (path := tmp_path / "bounds.stan").write_text(
+        f"""parameters {{ real<lower=1> a; real<upper=2> b; real<lower=-1, upper={bound}> c; real d; }}
+        model {{ [a, b, c, d] ~ normal(0, 3); }}
+        generated quantities {{ real total = a + b + c + d; }}"""
+    )
+    model, calls = stanli.bridgestan_model(stan_file=str(path), data={}), []
+    unconstrain = model.param_unconstrain
+    model.param_unconstrain = lambda values: calls.append(1) or unconstrain(values)
+    draws = jaxmc.sample_stan(model, **OPTIONS).draws
+    np.testing.assert_allclose(draws["total"], sum(draws[name] for name in "abcd"), atol=1e-8)
+    assert (len(calls) < 0.1 * draws["a"].size) == is_guessed
