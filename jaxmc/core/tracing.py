@@ -14,7 +14,7 @@ from jaxmc.core.kernel import Kernel
 from jaxmc.core.per_chain import differs_by_chain, of_chain
 from jaxmc.core.state import own_fields
 from jaxmc.core.target import Target
-from jaxmc.functions.dependence import add_arrays, fingerprint, has_fixed_cost, largest_array
+from jaxmc.functions.dependence import add_arrays, fingerprint, has_fixed_cost, largest_array, work
 from jaxmc.functions.indexing import MOST_ROWS, check_indices, has_indices
 from jaxmc.functions.user_code import call, faithfully
 
@@ -35,6 +35,7 @@ class Trial(NamedTuple):
             variable would go on using its old value, silently.
         draw: The shapes of what is kept of one position.
         largest_array: The size of the largest array that they compute from one position.
+        work: About how many cheap operations on one number they are worth.
         fixed_cost: Whether they take the same time at any position, however absurd.
         indexes: Whether they have indices that can be checked before a run.
         identify: Computes `identity`.
@@ -44,6 +45,7 @@ class Trial(NamedTuple):
     version: bytes
     draw: PyTree
     largest_array: int
+    work: float
     fixed_cost: bool
     indexes: bool
     identify: Callable[[], str]
@@ -117,7 +119,9 @@ def trial(kernel: Kernel, position: PyTree, record: Callable[[PyTree], PyTree] |
     largest = largest_array(traced.jaxpr, len(jax.tree.leaves(kernel)))
     indexes = has_indices(traced.jaxpr) and not is_traced((kernel, traced.consts))
     identify = partial(_identity, digest.hexdigest(), kernel, position)
-    return Trial(version, draw, largest, has_fixed_cost(traced.jaxpr), indexes, identify, fields)
+    return Trial(
+        version, draw, largest, work(traced.jaxpr), has_fixed_cost(traced.jaxpr), indexes, identify, fields
+    )
 
 
 def _identity(digest: str, kernel: Kernel, position: PyTree) -> str:

@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import math
 import operator
 import re
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -19,6 +20,10 @@ _ADDRESS = re.compile(" at 0x[0-9a-f]+")
 
 STEPPED = frozenset({"lt", "le", "gt", "ge", "argmax", "argmin", "sign", "floor", "ceil", "round"})
 """The operations whose result jumps as a real input moves. Autodiff sees no slope in them."""
+
+_FREE = {"broadcast_in_dim", "convert_element_type", "reshape", "slice", "squeeze", "dynamic_slice"}
+_TRANSCENDENTAL = {"exp", "expm1", "log", "log1p", "logistic", "tanh", "pow", "erf", "lgamma", "sin", "cos"}
+_FACTORISATIONS = {"cholesky", "triangular_solve", "lu", "eigh", "qr", "svd"}
 
 
 def equations(jaxpr: Any, marks: Sequence[int]) -> Iterator[tuple[Any, int]]:
@@ -136,3 +141,21 @@ def largest_array(jaxpr: Any, num_fixed: int) -> int:
     marks = [int(index >= num_fixed) for index in range(len(jaxpr.invars))]
     sizes = (getattr(var.aval, "size", 1) for each, _ in equations(jaxpr, marks) for var in each.outvars)
     return max(1, max(sizes, default=1))
+
+
+def work(jaxpr: Any) -> float:
+    """A rough count of the cheap operations on one number that it is worth, with each `while` run once."""
+    total = 0.0
+    for equation in jaxpr.eqns:
+        name, inner = equation.primitive.name, sum(map(work, jaxprs_in_params(equation.params)))
+        size = max((getattr(var.aval, "size", 1) for var in (*equation.invars, *equation.outvars)), default=1)
+        if inner:
+            total += inner * equation.params.get("length", 1)
+        elif name == "dot_general":
+            summed = [equation.invars[0].aval.shape[k] for k in equation.params["dimension_numbers"][0][0]]
+            total += equation.outvars[0].aval.size * math.prod(summed) / 8
+        elif name in _FACTORISATIONS:
+            total += 5000 + size**1.5
+        else:
+            total += size * (8 if name in _TRANSCENDENTAL else name not in _FREE)
+    return total

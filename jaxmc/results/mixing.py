@@ -77,9 +77,9 @@ def measure(draws: PyTree, screened: Screen, num_starts: int, least_ess: float, 
     xp, (num_chains, length) = namespace(draws), jax.tree.leaves(draws)[0].shape[:2]
     groups = np.arange(num_chains).reshape(num_starts, -1)
     statistics = [Series.ess_bulk, Series.rhat_rank, lambda block: _nested_rhat(block, groups)]
-    # Normal scores correlate at most pi / 2 times as much as their signs do.
+    # Normal scores of a Gaussian correlate up to pi / 2 times as much as their signs, and a slow tail's more.
     time = num_chains * length / screened.median
-    bulk = num_chains * length / xp.maximum(time, 1 + np.pi / 2 * (time - 1))
+    bulk = num_chains * length / xp.maximum(time, 1 + 2.5 * (time - 1))
     clear = (bulk >= CLEAR_MARGIN * least_ess) & (
         xp.minimum(screened.tail, bulk) >= CLEAR_ESS_PER_CHAIN * num_chains
     )

@@ -46,7 +46,7 @@ class Orders(NamedTuple):
     """
 
     words: Array
-    counts: tuple[Array, ...]
+    counts: Any
     offsets: Array
     gain: Array
 

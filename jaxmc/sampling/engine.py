@@ -37,7 +37,7 @@ class Run(NamedTuple):
         done, first, wanted: The draws of each chain: kept so far, and due at the first and the next check.
         retries: How often divergences have cut the step size, and made the draws so far count as warm-up.
         examined: The signs of trouble that warm-up has already looked into, the last time at window `asked`.
-        priced: The evaluations when a map was last sought for a costly run.
+        priced, flow_priced: The evaluations when a `Field`, and a `Flow`, was last sought for a costly run.
         audited: Whether a slow warm-up has had its early check against the density.
         hurried: Whether the time budget has cut warm-up short, or ruled out a better kernel.
         doubts, improper: What warm-up's draws were found to miss, as in `Evidence`.
@@ -59,6 +59,7 @@ class Run(NamedTuple):
     examined: tuple[str, ...] = ()
     asked: int = 0
     priced: int = 0
+    flow_priced: int = 0
     audited: bool = False
     hurried: bool = False
     doubts: tuple[Any, ...] = ()
@@ -114,6 +115,11 @@ class Engine:
         jax.block_until_ready(output.offsets)
         self._step_seconds = (time.perf_counter() - began) / (counts[1] * counts[2])
         return output
+
+    def step(self, moves: Kernel, states: State) -> State:
+        """The states after one step, which is no part of the run."""
+        orders = self._orders((0, 1, 1), None, 0.0)
+        return self.backend.explore(self.program, with_target(moves, self.target), states, orders).states
 
     def watch(self, moves: Kernel, run: Run, num_draws: int, thin: int) -> tuple[Run, Window]:
         """At least `num_draws` more draws of some chains, on the host."""

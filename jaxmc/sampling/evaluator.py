@@ -13,9 +13,10 @@ from jaxmc.core.kernel import Kernel
 from jaxmc.core.state import State
 from jaxmc.core.target import Target
 from jaxmc.geometry.mixture import Points
+from jaxmc.kernels.hmc import HMC
 from jaxmc.kernels.standardised import StandardisedHMC
 from jaxmc.sampling.engine import Engine
-from jaxmc.sampling.starts import evaluate, free_shapes, zeros
+from jaxmc.sampling.starts import blank_states, evaluate, free_shapes, zeros
 
 
 class Evaluator:
@@ -57,22 +58,45 @@ class Evaluator:
 
 
 class MappedEvaluator(Evaluator):
-    """For a `StandardisedHMC` whose chains were carried over. Its program holds no inverse of the map."""
+    """For a `StandardisedHMC` whose chains were carried over. Its programs hold no inverse of the map."""
 
-    def blank_states(self) -> State:
-        """Zeros, in the shapes that `states` returns."""
-        return zeros(_mapped.eval_shape(self.kernel, self._like, np.zeros(self._shape), self._version)[0])
+    kernel: Any
+
+    def __init__(self, engine: Engine, kernel: Kernel, init: PyTree) -> None:
+        super().__init__(engine, kernel, init)
+        self._engine, plain = (
+            engine,
+            HMC(kernel.log_density, args=kernel.args, constraints=kernel.constraints),
+        )
+        blank = blank_states(plain, init, engine.layout, self._version)
+        self.blank, self._like = blank._replace(unconstrained=blank.free), zeros(free_shapes(plain, init))
 
     def unstandardised(self, points: np.ndarray) -> np.ndarray:
         """A point for each chain, in the coordinates of plain HMC."""
-        return np.asarray(_mapped(self.kernel, self._like, self._padded(points), self._version)[1], float)
+        return np.asarray(
+            _unstandardised(self.kernel, self._like, self._padded(points), self._version), float
+        )
 
     def _start(self, points: np.ndarray) -> State:
-        return _mapped(self.kernel, self._like, points, self._version)[0]
+        leaves, structure = jax.tree.flatten(self.blank.free)
+        columns = np.split(points, np.cumsum([leaf[0].size for leaf in leaves])[:-1], 1)
+        free = jax.tree.unflatten(
+            structure,
+            [x.reshape(leaf.shape).astype(leaf.dtype) for x, leaf in zip(columns, leaves, strict=True)],
+        )
+        if type(self.kernel) is not StandardisedHMC:
+            return _at_each(self.kernel, free, self._version)
+        # One step of no length, from a state of no mass, is an evaluation that needs no program of its own.
+        void = self.blank._replace(unconstrained=free, log_density=self.blank.log_density - np.inf)
+        return self._engine.backend.fetch(self._engine.step(self._standing, void))
 
     @cached_property
-    def _like(self) -> PyTree:
-        return zeros(plain_shapes(self.kernel, self._init))
+    def _standing(self) -> Kernel:
+        adapter = self.kernel.adapter()
+        with np.errstate(all="ignore"):
+            tuned = adapter.apply(adapter.init(self.kernel, self.blank), self.kernel)
+        tiny = np.float64(1e-30)
+        return tuned.replace(step_size=tiny, trajectory_length=tiny / 2, short_steps=0 * tuned.short_steps)
 
 
 def plain_shapes(kernel: Kernel, init: PyTree) -> PyTree:
@@ -80,11 +104,12 @@ def plain_shapes(kernel: Kernel, init: PyTree) -> PyTree:
     return free_shapes(Target(kernel.log_density, constraints=kernel.constraints), init)
 
 
+@partial(jax.jit, static_argnums=2)
+def _at_each(kernel: Kernel, free: PyTree, version: bytes) -> State:
+    return jax.vmap(kernel.evaluate)(free)
+
+
 @partial(jax.jit, static_argnums=3)
-def _mapped(kernel: StandardisedHMC, like: PyTree, points: Any, version: bytes) -> tuple[State, Any]:
+def _unstandardised(kernel: StandardisedHMC, like: PyTree, points: Any, version: bytes) -> jax.Array:
     unravel = ravel_pytree(like)[1]
-
-    def at(point: jax.Array) -> tuple[State, jax.Array]:
-        return kernel.evaluate(free := unravel(point)), ravel_pytree(kernel.unstandardised(free)[0])[0]
-
-    return jax.vmap(at)(points)
+    return jax.vmap(lambda point: ravel_pytree(kernel.unstandardised(unravel(point))[0])[0])(points)

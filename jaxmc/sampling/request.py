@@ -33,6 +33,7 @@ class Request(NamedTuple):
     Attributes:
         automatic: Whether jaxmc chose the kernel, and so may choose another.
         patient: Whether this kernel is to run to the end, whatever its warm-up shows.
+        flows: How many more times a `Flow` may be fitted.
         notes: What has been changed since the user's call, and why.
         starts: Flat points in the kernel's coordinates, where the chains of an earlier kernel have got to.
         inits: The user's own start for each chain, as a position with a leading axis.
@@ -52,6 +53,7 @@ class Request(NamedTuple):
     record: Callable[[PyTree], PyTree] | None
     automatic: bool
     patient: bool
+    flows: int = 4
     notes: tuple[str, ...] = ()
     starts: np.ndarray | None = None
     inits: PyTree = None

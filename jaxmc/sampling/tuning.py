@@ -22,11 +22,12 @@ from jaxmc.core.tracing import Trial
 from jaxmc.kernels.field import Field
 from jaxmc.kernels.hmc import HMC
 from jaxmc.kernels.standardised import StandardisedHMC
-from jaxmc.sampling import auditing, fallbacks, scouts
+from jaxmc.sampling import auditing, fallbacks, flowing, scouts
+from jaxmc.sampling.costs import FIELD_SECONDS, Forecast
 from jaxmc.sampling.engine import ABANDONED, SAMPLING, Engine, Run
 from jaxmc.sampling.evaluator import Evaluator, MappedEvaluator, plain_shapes
 from jaxmc.sampling.layout import choose_layout
-from jaxmc.sampling.request import DEFAULT_ESS, Request, Resources
+from jaxmc.sampling.request import Request, Resources
 from jaxmc.sampling.starts import at_inits, blank_states, disperse, free_shapes, is_valid
 
 REVIEW = 96
@@ -38,19 +39,8 @@ CAUTION = 0.7
 FIRST_LOOK, LOOK_WHILE_CLIMBING = 32, 64
 """The draws, since the chains arrived or since they started, from which a run's cost is first predicted."""
 
-LOOK_AGAIN, LOOK_SECONDS = 2.5, 0.15
-"""Chains far from the mass may show no field. So one is sought again when the cost of warm-up has grown by
-this factor, and is that many times the cost of a search."""
-
-MAP_SECONDS, MAP_EVALUATIONS = 3.0, 80
-"""A map takes about this long to find and compile, and may do no better than plain HMC at so many gradients
-for each effective draw. A run must be predicted to pass both."""
-
 CHANGE_COST = 3.0
 """Another kernel takes about this many times this one's compilation to find, compile and tune."""
-
-NUMBER_SECONDS, CALL_SECONDS = 5e-9, 3e-5
-"""Rough costs of a gradient: for each number in it, and at least, if it has a loop or calls Python."""
 
 
 class Tuning:
@@ -88,7 +78,7 @@ class Tuning:
             backend, sized(request, free), layout, tried, request.record, words, new
         )
         blank = (
-            MappedEvaluator(engine, engine.target, request.init).blank_states()
+            MappedEvaluator(engine, engine.target, request.init).blank
             if self._is_mapped
             else blank_states(engine.target, request.init, layout, tried.version)
         )
@@ -99,6 +89,8 @@ class Tuning:
         compiling = [backend.in_background(self._compile, blank)]
         if backend.compiles:
             compiling.append(backend.in_background(self._compile_review, blank))
+        if self._is_mapped:  # Its states come from the chunk.
+            compiling[0].result()
         states = self._first_states(rng)
         engine.target.check(states.position)
         self._jumps = scouts.jumps(rng, layout.num_chains, layout.size)
@@ -107,7 +99,7 @@ class Tuning:
             future.result()
         warmup = backend.call(controller.begin, self.schedule, self.moves, states)
         self.first = Run(states, warmup, doubts=request.doubts)
-        self._change_seconds = max(CHANGE_COST * (time.monotonic() - began), MAP_SECONDS)
+        self._change_seconds = max(CHANGE_COST * (time.monotonic() - began), FIELD_SECONDS)
         self._spent_before = resources.share_spent()
 
     def advance(self, run: Run) -> Run:
@@ -119,15 +111,17 @@ class Tuning:
         if self._resources.warmup_is_late(self._spent_before):
             return self._end(run._replace(hurried=True), course)
         is_open_ended = self.request.num_warmup is None
-        is_costly, is_slow = self._is_costly(run, course), self._is_slow(run, course)
+        is_last = is_open_ended and self._has_settled(course)
+        searches, is_slow = self._searches(run, course, is_last), self._is_slow(run, course)
         # Far mass makes a run slow too, and under a map it would be harder to see.
-        if (is_costly or is_slow) and self.request.repairs and not run.audited:
+        if (searches or is_slow) and self.request.repairs and not run.audited:
             run = self._audit(run._replace(audited=True), course, is_last=False)
             if run.improper and is_open_ended:
                 return self._frozen(run, course)
-        if is_costly and run.stage != ABANDONED:
-            run = self._seek_map(run, course)
-        if is_open_ended and self._has_settled(course) and run.stage != ABANDONED:
+        for seek in searches:
+            if run.stage != ABANDONED:
+                run = seek(run, course) if self.can_change() else run._replace(hurried=True)
+        if is_last and run.stage != ABANDONED:
             return self._end(run, course)
         if is_slow and run.stage != ABANDONED:
             run = self._examine(run._replace(asked=int(course.windows)), course, slow=True)
@@ -207,29 +201,41 @@ class Tuning:
         is_over = self.request.num_warmup is None and self._has_settled(course)
         return bool(is_due and course.arrived and not course.rising and not is_over)
 
-    def _is_costly(self, run: Run, course: Course) -> bool:
-        """Whether the run looks long enough to repay a map. It is judged by sizes, so that draws repeat."""
-        request, tried, layout = self.request, self.engine.tried, self.engine.layout
+    def _searches(self, run: Run, course: Course, is_last: bool) -> list[Any]:
+        """Those for a map that the run looks long enough to repay, in the order to try them."""
+        request, size = self.request, self.engine.layout.size
+        forecast, searches = Forecast.of(request, self.engine, course), []
         may_change = request.automatic and request.is_warm and not request.patient and type(self.moves) is HMC
-        if not (may_change and self._is_representative(course)):
-            return False
-        each = course.evaluations / (self.schedule.new * layout.num_chains) * course.autocorrelation_time
-        seconds = max(
-            NUMBER_SECONDS * (tried.largest_array + 2 * layout.size), CALL_SECONDS * (not tried.fixed_cost)
+        # Chains that sink into a neck keep changing region, so `age` would wait for ever longer trajectories.
+        has_draws = course.windows * self.schedule.new >= (
+            FIRST_LOOK if course.arrived else LOOK_WHILE_CLIMBING
         )
-        if run.priced and run.evaluations < LOOK_AGAIN * max(run.priced, LOOK_SECONDS / seconds):
-            return False
-        return bool(
-            each > MAP_EVALUATIONS and each * (request.target_ess or DEFAULT_ESS) * seconds > MAP_SECONDS
-        )
+        if may_change and has_draws and forecast.calls_for_field(run, self.engine.tried.fixed_cost):
+            searches.append(self._seek_field)
+        if (
+            flowing.may_flow(request, size)
+            and course.arrived
+            and (is_last or self._is_representative(course))
+        ):
+            is_outgrown = is_last and flowing.is_outgrown(
+                request, self.engine.backend.fetch(_known(run).moments)
+            )
+            searches += [self._seek_flow] * (is_outgrown or forecast.calls_for_flow(run, size, is_last))
+        return searches
 
-    def _seek_map(self, run: Run, course: Course) -> Run:
-        if not self.can_change():
-            return run._replace(hurried=True)
+    def _seek_field(self, run: Run, course: Course) -> Run:
         found = fallbacks.remedies(
             self.request, self.engine, self.moves, self._history(run, course), run.states, {"costly"}
         )
         return self._left_for(found, run._replace(priced=run.evaluations))
+
+    def _seek_flow(self, run: Run, course: Course) -> Run:
+        found = flowing.remedies(
+            self.request, self._history(run, course), self.engine.backend.fetch(run.states)
+        )
+        # Any cheap map that would shorten the trajectories is a flow too.
+        run = run._replace(flow_priced=run.evaluations, examined=tuple(sorted({"long", *run.examined})))
+        return run._replace(stage=ABANDONED, remedies=tuple(found)) if found else run
 
     def _compile(self, blank: State) -> None:
         with np.errstate(all="ignore"):
@@ -309,7 +315,8 @@ class Tuning:
             self.moves, *backend.fetch(backend.call(fallbacks.strain, warmup.history, course.length))
         )
         if not request.automatic:  # A map that leaves trajectories long does not repay its cost.
-            is_futile = "long" in signs and isinstance(self.moves, StandardisedHMC) and self.can_change()
+            is_costly = isinstance(self.moves, StandardisedHMC) and not flowing.flow_of(request)
+            is_futile = "long" in signs and is_costly and self.can_change()
             return run._replace(stage=ABANDONED, remedies=()) if is_futile else run
         if not slow and signs <= set(run.examined):
             return run
