@@ -70,6 +70,22 @@ def shifted(distribution, log_density, size, weight, centre, width):
     )
 
 
+def slanting(freedom, size, widest=1.0):
+    """One direction, along no axis, has a t tail, which with 0 degrees is improper. Others are Gaussian."""
+    turn = np.linalg.qr(np.random.default_rng(size).normal(size=(size, size))).Q / np.geomspace(
+        1, widest, size
+    )
+
+    def log_density(x):
+        z = x @ turn
+        return -(freedom + 1) / 2 * jnp.log1p(z[0] ** 2 / max(freedom, 1)) - 0.5 * z[1:] @ z[1:]
+
+    if not freedom:
+        return Hard(log_density, np.zeros(size), kind="improper")
+    edges = stats.t(freedom).isf([0.01, 0.1])
+    return Hard(log_density, np.zeros(size), lambda x: abs(x @ turn[:, :1]) > edges, np.array([0.02, 0.2]))
+
+
 def axis(size, index, value, rest):
     return np.where(np.arange(size) == index, value, rest)
 
@@ -116,6 +132,9 @@ TARGETS = {
     ),
     "Cauchy, 20-d": student(1, 20),
     "joint t(2), 10-d": student(2, 10, joint=True),
+    "slanting Cauchy, 6-d": slanting(1, 6),
+    "slanting t(2), 30-d": slanting(2, 30, widest=20),
+    "slanting improper, 4-d": slanting(0, 4),
     "improper in one of 10": Hard(
         lambda x: -0.5 * x[1:] @ x[1:] + jnp.logaddexp(-0.5 * x[0] ** 2, -25), np.zeros(10), kind="improper"
     ),

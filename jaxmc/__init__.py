@@ -24,7 +24,7 @@ from jaxmc.core.constraints import (
     unit_vector,
 )
 from jaxmc.core.kernel import Kernel
-from jaxmc.core.metrics import DenseMetric, DiagonalMetric, LowRankMetric
+from jaxmc.core.metrics import DenseMetric, DiagonalMetric, LowRankMetric, Metric
 from jaxmc.core.per_chain import PerChain
 from jaxmc.core.posterior import Posterior
 from jaxmc.core.run import Trace, run
@@ -116,6 +116,7 @@ __all__ = [
     "Kernel",
     "LowRankMetric",
     "MarkovChain",
+    "Metric",
     "MetropolisHastings",
     "Microcanonical",
     "Mixture",

@@ -14,7 +14,7 @@ CHANCE = 6.0
 
 
 TELLING_MOVES = 15
-"""Once most chains have made this many moves, a tenth as many is no chance."""
+"""Once most chains have made this many moves, a chain with a tenth as many is stuck."""
 
 
 def shortfall(log_density: Array, gradients: Array | None, size: int) -> Array:

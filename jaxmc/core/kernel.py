@@ -106,7 +106,10 @@ class Kernel(Target):
         return state
 
     def aimed(self, target: Target, adapt: Callable[[Any], Any] | None = None) -> Self:
-        """This move, for another target. `adapt` converts a user's function for a change in log density."""
+        """A copy with `target`'s log density, args and constraints.
+
+        `adapt` converts a user's function for a change in log density.
+        """
         return self.replace(log_density=target.log_density, args=target.args, constraints=target.constraints)
 
 

@@ -18,7 +18,12 @@ from jaxmc.base.module import Module
 
 
 class Metric(Module):
-    """The identity, and the base class of the other metrics."""
+    """The identity, and the base class of the other metrics. Tuning replaces it with a fitted one.
+
+    Example:
+        >>> jaxmc.Metric().apply(jnp.ones(2)).tolist()
+        [1.0, 1.0]
+    """
 
     def apply(self, vector: jax.Array) -> jax.Array:
         """A @ vector: carries a whitened displacement to the position."""

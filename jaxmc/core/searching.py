@@ -38,7 +38,7 @@ class SearchingKernel(Kernel):
     continuous: ClassVar[bool] = True
     decides: ClassVar[bool] = True
     patience: ClassVar[float] = 0.5
-    """Beginning steps has a cost, so it waits until idle chains have lost this many passes of the batch."""
+    """Starting steps has a cost, so it waits until idle chains have wasted this many batch evaluations."""
 
     def begin(self, state: State, normal: jax.Array, uniforms: jax.Array, old: PyTree) -> PyTree:
         """The scratch for a new step, given a normal number for each coordinate and three uniform ones.

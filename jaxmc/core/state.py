@@ -35,7 +35,7 @@ class State(NamedTuple):
 
     @property
     def free(self) -> PyTree:
-        """The point in the coordinates that kernels move in."""
+        """The unconstrained position."""
         return self.position if self.unconstrained is None else self.unconstrained
 
 
@@ -98,9 +98,11 @@ def empty_info(states: State) -> Info:
 
 def typed(info: Info, state: State) -> Info:
     """The usual fields of `info` as arrays of the usual types, however a kernel wrote them."""
-    return jax.tree.map(
+    info = jax.tree.map(
         lambda leaf, like: jnp.asarray(leaf, like.dtype), usual_fields(info), empty_info(state)
     )
+    # A NaN ratio rejects the move, and would make the tuned step size NaN.
+    return info._replace(acceptance_rate=jnp.fmax(info.acceptance_rate, 0))
 
 
 def merged(total: Info, info: Info) -> Info:

@@ -86,7 +86,7 @@ def nested_rhat(draws: PyTree, superchains: Any) -> PyTree:
         True
 
     References:
-        Margossian et al., Nested R-hat: assessing the convergence of Markov chain Monte Carlo when running
+        Margossian et al. (2024), Nested R-hat: assessing the convergence of MCMC when running
             many short chains, arXiv 2110.13017.
     """
     labels, sizes = np.unique(superchains, return_counts=True)

@@ -9,13 +9,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxmc.geometry import mixture
+from jaxmc.base.arrays import log_sum
+from jaxmc.geometry import mixture, ridges
 from jaxmc.geometry.mixture import Evaluate, Points
-from jaxmc.geometry.stretching import EXTREME, LOG_END, RADIAL, REACH, Bulk, Signs, Stretches
-from jaxmc.kernels.jumping import Modes, log_sum
+from jaxmc.geometry.stretching import EXTREME, FAR, LOG_END, RADIAL, REACH, Bulk, Signs, Stretches
+from jaxmc.kernels.jumping import Modes
+from jaxmc.kernels.ridge import Ridge
 
 IMAGES, LUCKY = 64, 6
-"""The draws that a map is tried on. This many of the best count as the next does, to steady the bound."""
+"""The draws that a map is tried on. To steady the bound, so many of the top weights are cut to the next."""
 
 NOTABLE = 1e-3
 """The mass outside the bulk that is worth another kernel: one draw in the default effective sample size."""
@@ -62,6 +64,7 @@ class Findings(NamedTuple):
         stretched: Those whose stretches found notable mass.
         heavy: Whether their tails fall as a power.
         modes: If a notable mode is new, all the modes.
+        ridge: If nothing else was found, a heavy tail that lies along no axis.
     """
 
     witnesses: list[Witnesses]
@@ -69,6 +72,7 @@ class Findings(NamedTuple):
     stretched: np.ndarray
     heavy: bool
     modes: Modes | None
+    ridge: Ridge | None = None
 
 
 class Audit:
@@ -107,9 +111,12 @@ class Audit:
         heavy = np.unique(plan.axes[signs.heavy]) if found else everything[:0]
         stretched = heavy if heavy.size else np.array(list(found), int)
         modes, more = self._modes(chains, self._seeds(plan, probes, signs, scouts))
+        improper = self._improper(plan, probes, signs)
+        if not (found or modes or improper.size) and self._known is None:
+            return self._slanting()
         return Findings(
             list(found.values()) if modes is None else more,
-            self._improper(plan, probes, signs),
+            improper,
             everything if RADIAL in stretched else stretched,
             bool(heavy.size),
             modes,
@@ -133,6 +140,24 @@ class Audit:
             if witnesses.weights.sum() > NOTABLE:
                 found[int(axis)] = witnesses
         return found
+
+    def _slanting(self) -> Findings:
+        """A heavy tail along the least Gaussian direction. The search ends where the density falls fast."""
+        nothing = Findings([], none := np.zeros(0, int), none, False, None)
+        if not (followed := ridges.follow(self.bulk.draws, self._evaluate)):
+            return nothing
+        ridge, power = followed
+        if power < FLAT_POWER:
+            return nothing._replace(improper=ridge.latent)
+        distances = ridge.distance(self._sources.points)
+        edge = FAR * np.quantile(abs(ridge.distance(self.bulk.draws.points)), 0.9)
+        factor = edge / np.median(abs(distances))
+        ends = self._evaluate(ridge.moved(self._sources.points, (factor - 1) * distances))
+        ratios = ends.log_density - self._sources.log_density + np.log(factor)
+        witnesses = self._witnesses(ends, np.where(factor * abs(distances) > edge, ratios, -np.inf), 1.0)
+        if not witnesses.weights.sum() > NOTABLE:
+            return nothing
+        return nothing._replace(witnesses=[witnesses], heavy=True, ridge=ridge)
 
     def _witnesses(self, ends: Points, ratios: np.ndarray, share: float) -> Witnesses:
         """From the images of draws of a mode that has this `share` of the mass, and their log ratios."""

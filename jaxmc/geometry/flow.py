@@ -22,7 +22,7 @@ FIRST_GAIN, FEW_DRAWS, LATER_GAIN = 4.0, 16, 1.3
 """A flow must divide the divergence by this much, and by twice that after so few draws of each chain. A poor
 fit shortens trajectories and yet leaves long tails unmapped. One that replaces another need gain less."""
 
-GLANCE_STEPS, TRIAL_STEPS, FINAL_STEPS = 5, 15, 40
+GLANCE_STEPS, TRIAL_STEPS, FINAL_STEPS = 5, 15, 60
 """The iterations of L-BFGS for those, and for the flow that is chosen."""
 
 RIDGE, PRODUCT_RIDGE = 0.02, 0.3

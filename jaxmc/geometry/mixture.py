@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxmc.kernels.jumping import Modes, log_sum
+from jaxmc.base.arrays import log_sum
+from jaxmc.kernels.jumping import Modes
 
 MOST_COORDINATES, MOST_MODES = 256, 24
 """Each mode has a dense covariance, and costs a product with it in every gradient."""

@@ -16,7 +16,8 @@ from jaxmc.sampling.refitting import FieldTuning
 from jaxmc.sampling.request import Request, Resources
 from jaxmc.sampling.result import Result
 from jaxmc.sampling.stopping import Sampling
-from jaxmc.sampling.tuning import Tuning, has_field
+from jaxmc.sampling.tuning import Tuning
+from jaxmc.sampling.warming import has_field
 
 RETRIES = 4
 """How often draws that show the step to be too large are counted as more warm-up, and the step is cut."""

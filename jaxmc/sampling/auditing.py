@@ -184,6 +184,10 @@ def _remedies(
         note = "Much mass lay far from the first chains, so tempering was used."
         options = {"centre": np.stack([centre] * 2), "width": np.stack([scale, np.maximum(wide, scale)])}
         return [fallbacks.using("ParallelTempering", request, note, from_prior=False, **options)]
+    if found.ridge and not isinstance(kernel, StandardisedHMC):
+        note = f"A blend of {names.listed(found.ridge.latent)} has a heavy tail, which a map drew in."
+        starts = found.ridge.backward(None, chains.astype(float))
+        return [fallbacks.using("StandardisedHMC", request, note, starts, hierarchy=found.ridge)]
     # Fits in a heavy tail overlap the centre. A separate mode does not, and a map would crush it.
     is_apart = found.modes is not None and (
         not found.heavy or abs(found.modes.whitened(bulk.centre)).max() > FAR

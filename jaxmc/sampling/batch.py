@@ -45,7 +45,7 @@ from jaxmc.sampling.engine import ENDED, Run
 from jaxmc.sampling.layout import choose_layout
 from jaxmc.sampling.request import Request
 from jaxmc.sampling.result import Result
-from jaxmc.sampling.tuning import schedule_for, sized
+from jaxmc.sampling.warming import schedule_for, sized
 
 MOST_WINDOWS, HISTORY = 40, 32
 """A fit whose tuning has not settled after this many windows leaves. Adapters learn from this many draws."""

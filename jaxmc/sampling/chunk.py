@@ -39,7 +39,7 @@ class Orders(NamedTuple):
     """What a chunk is to do. All of it is traced, so none of it recompiles.
 
     Attributes:
-        words: The source of noise, in a row for each group of chains.
+        words: Raw random key data, in a row for each group of chains.
         counts: The number of the first step, the number of draws, and the steps for each draw.
         offsets: Each chain's log step size, less the kernel's.
         gain: How fast the offsets adapt. With 0 the kernel is exact.

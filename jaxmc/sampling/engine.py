@@ -74,7 +74,7 @@ class Engine:
 
     Attributes:
         target: The kernel as it was given, with its data on the devices.
-        words: The source of each group of chains' noise.
+        words: Raw random key data for each group of chains.
         like: After `compile`, an output of a chunk, for its shapes.
     """
 

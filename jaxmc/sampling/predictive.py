@@ -102,7 +102,8 @@ def _own(result: "Result", name: str, signature: str) -> Callable[..., Any]:
     if name not in result.annotations:
         raise ValueError(
             f"{name} needs a NumPyro, PyMC or Bambi model, sampled without record=, or else a function "
-            f"{signature}. A file holds no model: call this before save, and with no arguments after load."
+            f"{signature}. A file holds no model: call this before save, and with no arguments after load. "
+            "A Stan program's generated quantities are among the draws."
         )
     return result.annotations[name]
 

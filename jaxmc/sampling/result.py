@@ -46,7 +46,7 @@ class Result:
         num_evaluations: Evaluations of the log density in the moves of all chains, warm-up included.
         notes: What `sample` changed by itself to get this result, and why.
         record: What `sample` was given.
-        words: The source of each group of chains' noise, for `extend`.
+        words: Raw random key data for each group of chains, for `extend`.
         annotations: What a model from another library knows besides, such as coordinates and observed data.
         doubts, improper: What warm-up found far from its draws. A longer run is checked against them too.
 

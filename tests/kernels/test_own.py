@@ -99,3 +99,22 @@ def test_a_lifted_walk_is_told_that_its_direction_must_start_stationary():
     assert "must start stationary" in jaxmc.check_invariance(kernel, draws, key=KEY, num_steps=1).problem
     states = jax.vmap(kernel.init)(draws)._replace(memory=rng.choice([-1.0, 1.0], len(draws)))
     assert jaxmc.check_invariance(kernel, states, key=KEY, num_steps=1)
+
+
+def test_a_ratio_that_is_nan_outside_the_support_is_tuned_as_a_rejection():
+    class Plain(jaxmc.Kernel):
+        step_size: float = 5.0
+        continuous = True
+
+        def step(self, state, key):
+            noise_key, test_key = jax.random.split(key)
+            new = self.evaluate(state.free + self.step_size * jax.random.normal(noise_key))
+            rate = jnp.minimum(1, jnp.exp(new.log_density - state.log_density))
+            accepted = jax.random.uniform(test_key) < rate
+            state = jax.lax.cond(accepted, lambda: new, lambda: state)
+            return state, jaxmc.Info(rate, accepted, False, -state.log_density, 1)
+
+    def gamma(x):
+        return 2 * jnp.log(x) - x
+
+    assert_follows(sample(gamma, 3.0, kernel=Plain(gamma)).draws, stats.gamma(3))

@@ -11,6 +11,7 @@ from benchmarks.hard_targets import TARGETS
 from jaxmc.geometry import mixture
 from jaxmc.geometry.audit import Audit
 from jaxmc.kernels import jumping
+from jaxmc.kernels.ridge import Ridge
 from jaxmc.kernels.standardised import Tails
 from jaxmc.sampling import request
 from tests.support import assert_follows, assert_mean, normal, sample
@@ -24,7 +25,16 @@ def kinds_of(log_density, init, **options):
     return result, [problem.kind for problem in result.problems]
 
 
-@pytest.mark.parametrize("name", [*PROPER, "skewed modes, 5-d", "spike beside the centre, 2-d"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        *PROPER,
+        "skewed modes, 5-d",
+        "spike beside the centre, 2-d",
+        "slanting Cauchy, 6-d",
+        "slanting t(2), 30-d",
+    ],
+)
 def test_mass_that_the_first_chains_miss_is_reached(name):
     target = TARGETS[name]
     for seed in range(2):
@@ -40,6 +50,23 @@ def test_what_has_no_answer_is_named(name):
     assert {"improper": "along x.", "frozen": "z never moved"}.get(name, "along x[0].") in result.problems[0]
     with pytest.warns(jaxmc.SamplingWarning):
         assert result.extend(50, progress=False).problems[0].kind == target.kind
+
+
+def test_an_improper_tail_along_no_axis_is_named():
+    result, kinds = kinds_of(
+        lambda x: normal(x[0] - 2 * x[1]) + normal(x[2]) - jnp.log1p(x[:2].sum() ** 2) / 2, np.zeros(3)
+    )
+    assert kinds[0] == "improper" and "along x[0], x[1]." in result.problems[0]
+
+
+def test_a_ridge_has_its_inverse_and_its_jacobian():
+    centre, step, dual, point = np.random.default_rng(0).normal(size=(4, 5))
+    ridge = Ridge(np.arange(5), centre, step / (step @ dual), dual)
+    moved, log_jacobian = ridge.forward(None, point)
+    np.testing.assert_allclose(ridge.backward(None, moved), point)
+    with jax.enable_x64():
+        slopes = jax.jacobian(lambda x: ridge.forward(None, x)[0])(point)
+    assert np.linalg.slogdet(slopes)[1] == pytest.approx(log_jacobian - np.log(2))
 
 
 def test_a_flat_prior_on_a_log_scale_is_improper_and_a_wide_box_is_not():
