@@ -143,7 +143,12 @@ def find(site: Site) -> Structure | None:
     later = _largest(_bends(site, directions) * is_free, 2 * SETS_SCALES, MOST_SCALES - len(scales))
     setters = np.append(scales, later)
     most = MOST_DENSE if hessian.ties.shape[1] > sparsity.MOST_TIES else SMALL
-    if 0 < len(setters) < size <= most and eigenbasis.is_centred(_hessians(site, setters)[1]):
+    # Where the limit is reached there are more scales, and all their Hessians would be taken in vain.
+    if (
+        0 < len(setters) < min(size, MOST_SCALES)
+        and size <= most
+        and eigenbasis.is_centred(_hessians(site, setters)[1])
+    ):
         return Structure(setters)
     white, is_free[later] = factor.pull(site.response(directions, structure.parents)), False
     own = (white * signs).mean(0)
