@@ -1,7 +1,7 @@
 """Gradients and seconds that `sample_stan` takes to an ESS of 2,000, with warm-up and abandoned kernels.
 
-Its means are compared with posteriordb's, or else with those of the native sampler that mixed best. A peer
-counts only if its chains agree. Their details go to stderr.
+Its means are compared with posteriordb's, or else with those of the native sampler that mixed best. A peer's
+cost counts only if its chains agree. Their details go to stderr.
 """
 
 import argparse
@@ -79,27 +79,27 @@ def native_heat(sampler, name):
     return row
 
 
-def reference_means(name, names):
-    """Those of posteriordb, for the parameters' entries with these names, or None if it has none."""
+def reference_means(name):
+    """Those of posteriordb, or None if it has none."""
     folder = options.posteriordb / "posterior_database/reference_posteriors/summary_statistics"
     path = folder / f"mean_value/mean_value/{SAME_POSTERIOR.get(name, name)}.json"
     if not path.exists():
         return None
     known = json.loads(path.read_text())
-    places = [known["names"].index(re.sub(r"\.(.*)", r"[\1]", each).replace(".", ",")) for each in names]
-    mean, mcse = (np.take(known[key], places) for key in ("mean_value", "mcse_mean"))
-    return {"sampler": "posteriordb", "mean": mean, "mcse": mcse}
+    names = [re.sub(r"[\[,]", ".", each).rstrip("]") for each in known["names"]]
+    return {"sampler": "posteriordb", "names": names, "mean": known["mean_value"], "mcse": known["mcse_mean"]}
 
 
 def agreement(result, names, other):
     """The largest difference of means in standard errors of both, and what they were compared with."""
     if result is None or other is None:
         return ""
+    names = other.get("names", names)
     draws = np.empty((*result.log_density.shape, len(names)))
     for name, places in stan._places(names).items():
         draws[..., places] = result.draws[name]
     z = abs(draws.mean((0, 1)) - other["mean"]) / np.hypot(arviz.mcse(draws), other["mcse"])
-    return f"{z.max():.1f} {other['sampler']}"
+    return f"{z.max():.1f} {other['sampler']}" + ", not converged" * (not other.get("right", True))
 
 
 def lead(ours, peers, cost):
@@ -140,8 +140,9 @@ for name in options.only:
         model.param_names(),
         bool(result and result.converged),
     )
-    peers = [row for sampler in options.native if (row := native_heat(sampler, name)) and row["right"]]
-    other = reference_means(name, names) or max(peers, key=itemgetter("ess"), default=None)
+    heats = [row for sampler in options.native if (row := native_heat(sampler, name))]
+    peers = [row for row in heats if row["right"]]
+    other = reference_means(name) or max(heats, key=itemgetter("ess"), default=None)
     print_row(
         Path(path).stem,
         model.param_unc_num(),
