@@ -14,7 +14,7 @@ ROWS_EACH = 4
 """The draws that it takes, for each coordinate, to tell directions apart."""
 
 LEAST_MISFIT = 0.05
-"""The Fisher divergence from a Gaussian that the direction must have. A t with 6 degrees has 0.07."""
+"""The Fisher divergence from a Gaussian that the direction must have. A t with 6 degrees has 0.16."""
 
 DISTANCES = 2.0 ** np.arange(1, 16)
 """In the units of the best metric. Each step to the crest must undo more error than the next adds."""
