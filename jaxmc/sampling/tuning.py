@@ -12,7 +12,7 @@ from jaxmc.core.state import State
 from jaxmc.kernels.hmc import HMC
 from jaxmc.kernels.standardised import StandardisedHMC
 from jaxmc.sampling import auditing, fallbacks, flowing, scouts
-from jaxmc.sampling.costs import Forecast
+from jaxmc.sampling.costs import FIT_SECONDS, Forecast
 from jaxmc.sampling.engine import ABANDONED, Run
 from jaxmc.sampling.starts import is_valid
 from jaxmc.sampling.warming import FIRST_LOOK, LOOK_WHILE_CLIMBING, Warming, warmup_of
@@ -70,7 +70,9 @@ class Tuning(Warming):
     def _wants_flow(self, run: Run, course: Course, is_last: bool) -> bool:
         request, size = self.request, self.engine.layout.size
         has_draws = course.arrived and (is_last or self._is_representative(course))
-        if not (has_draws and flowing.may_flow(request, size)):
+        if not (
+            has_draws and flowing.may_flow(request, size) and self._resources.can_afford(FIT_SECONDS * size)
+        ):
             return False
         if is_last and flowing.is_outgrown(request, self.engine.backend.fetch(warmup_of(run).moments)):
             return True
