@@ -165,7 +165,7 @@ def _remedies(
             return []
         if len(names) > MOST_TEMPERED or not (found := modes.find(window, plain)):
             return []
-        # Modes that one chain alone has found imply others that none has. Fitted ones would starve those.
+        # Modes that one chain alone has found imply others that none has. Jumps would never reach those.
         may_jump = request.repairs > 0 and type(kernel) is HMC and len(names) <= mixture.MOST_COORDINATES
         if may_jump and not found.more_are_likely:
             evaluator, rng = (
@@ -219,7 +219,7 @@ def _maps(
         # JAX cannot take third derivatives of every function that has a gradient.
         with suppress(NotImplementedError, TypeError, ValueError):
             curved = hierarchy.from_derivatives(target, window, like, engine.tried.version)
-    # A run that is only slow is given up for nothing less than a cheap map of most coordinates.
+    # A run that is only slow is restarted only if a cheap map covers most coordinates.
     maps_most = curved is not None and 2 * len(curved.latent) >= size
     found: list[tuple[dict[str, Any], Any] | None] = []
     if curved is not None and (not only_slow or (maps_most and not curved.dense)):
@@ -228,8 +228,9 @@ def _maps(
     if kinds - {"long", "slow"} and not (found and maps_most):
         points, chains = window.points.reshape(-1, size).astype(float), flatten_chains(states.free)
         field = Mapper(engine, request.init, request.seed).first(points, chains)
-        lines = None if kinds == {"costly"} else hierarchy.from_draws(window)
-        if lines is not None and (not only_slow or 2 * len(lines.latent) >= size):
+        # For a run that is only slow, a `Flow` does what straight lines can, and is tested before it is used.
+        lines = None if only_slow or kinds == {"costly"} else hierarchy.from_draws(window)
+        if lines is not None and ("slow" not in kinds or 2 * len(lines.latent) > size):
             found.insert(0, ({"hierarchy": lines}, None))
         found.insert(0, field)
     return [each for each in found if each]

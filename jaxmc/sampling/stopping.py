@@ -27,8 +27,8 @@ FIRST_DRAWS = 32
 MARGIN = 1.06
 """Each round aims this far past the estimated need, since a check costs more than a few spare draws."""
 
-MOST_GROWTH = 4.0
-"""The most that a round multiplies the draws by, since estimates from short chains are rough."""
+MOST_GROWTH = 2.6
+"""The most that a round multiplies the draws by. One long visit to a tail can far overstate the need."""
 
 STUCK_DRAWS = 256
 """A chain may rest in a tail for a while, so short runs go on to this length before calling it stuck."""
