@@ -144,10 +144,10 @@ class Audit:
     def _slanting(self) -> Findings:
         """A heavy tail along the least Gaussian direction. The search ends where the density falls fast."""
         nothing = Findings([], none := np.zeros(0, int), none, False, None)
-        if not (followed := ridges.follow(self.bulk.draws, self._evaluate)):
+        if not (followed := ridges.follow(self.bulk.draws, self._evaluate, FLAT_POWER)):
             return nothing
-        ridge, power = followed
-        if power < FLAT_POWER:
+        ridge, is_improper = followed
+        if is_improper:
             return nothing._replace(improper=ridge.latent)
         distances = ridge.distance(self._sources.points)
         edge = FAR * np.quantile(abs(ridge.distance(self.bulk.draws.points)), 0.9)

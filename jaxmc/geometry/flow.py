@@ -87,18 +87,15 @@ def _search(rows: Rows, dense: bool) -> _Scored:
     size, some = rows.points.shape[1], rows.at(slice(_fitted_rows(len(rows.points))))
     best = _Scored(_misfit(rows, dense), [], np.zeros((2, 1, size)))
     for count in range(min(MOST_PARENTS, size - 1)):
-        scores, wider = (
-            _promise(Divergence(some, best.parents, dense), best.weights),
-            _widened(best.weights, count),
-        )
+        scores = _promise(Divergence(some, best.parents, dense), best.weights)
+        wider = _widened(best.weights, count)
         candidates = np.argsort(-scores)[: min(max(CANDIDATES, CANDIDATE_NUMBERS // size), size - count)]
         glances = sorted(scored([*best.parents, int(k)], wider, GLANCE_STEPS) for k in candidates)
         trial = min(scored(each.parents, each.weights) for each in glances[:FINALISTS])
         if not trial.misfit < best.misfit * (1 - PARENT_SHARE - 1 / (size + 2)):
             break
-        best = scored(
-            trial.parents, trial.weights
-        )  # So that the next parent must gain more than iterations do.
+        # Further iterations, so that the next parent gets no credit for them.
+        best = scored(trial.parents, trial.weights)
     return best
 
 
@@ -169,9 +166,8 @@ def _minimised(divergence: Divergence, weights: np.ndarray, steps: int) -> np.nd
     def objective(flat: np.ndarray) -> tuple[float, np.ndarray]:
         value, slope = divergence(moved := weights_at(flat))
         shifts, stretches = by_feature.T @ (slope / value + 2 * ridge * moved)[..., is_child]
-        return np.log(value) + np.vdot(moved, ridge * moved), np.ravel(
-            [times(shifts, by_shift.T), stretches * by_stretch]
-        )
+        flat_slope = np.ravel([times(shifts, by_shift.T), stretches * by_stretch])
+        return np.log(value) + np.vdot(moved, ridge * moved), flat_slope
 
     start, options = np.zeros(weights[..., is_child].size), {"maxiter": steps, "ftol": 1e-5}
     return weights_at(

@@ -16,15 +16,16 @@ ROWS_EACH = 4
 LEAST_MISFIT = 0.05
 """The Fisher divergence from a Gaussian that the direction must have. A t with 6 degrees has 0.16."""
 
-DISTANCES = 2.0 ** np.arange(1, 16)
-"""In the units of the best metric. Each step to the crest must undo more error than the next adds."""
+HEAVY_DOUBLINGS, FLAT_DOUBLINGS = 15, 36
+"""Those of the distance, in the units of the best metric, that show a tail to be heavy, and to have no end.
+A vague prior may end a plateau long after the first."""
 
 SLACK = 8.0
 """The log density may fall this far below that of the lightest heavy tail, before the crest is reached."""
 
 
-def follow(draws: Points, evaluate: Evaluate) -> tuple[Ridge, float] | None:
-    """A heavy tail's line, and the power of the distance as which the mass beyond it falls."""
+def follow(draws: Points, evaluate: Evaluate, flat_power: float) -> tuple[Ridge, bool] | None:
+    """A heavy tail's line, and whether the mass beyond a distance never falls as fast as this power of it."""
     count, size = draws.points.shape
     if draws.gradients is None or not 2 <= size <= count / ROWS_EACH:
         return None
@@ -37,15 +38,18 @@ def follow(draws: Points, evaluate: Evaluate) -> tuple[Ridge, float] | None:
         return None
     root, dual = whitening.root @ vectors, whitening.inverse @ vectors[:, -1]
     centre = draws.points.mean(0) + root[:, -1] * (np.median(along := draws.points @ dual) - along.mean())
-    across, directions, heights = root[:, :-1], np.array([root[:, -1], -root[:, -1]]), []
-    for distance in DISTANCES:
+    across, directions = root[:, :-1], np.array([root[:, -1], -root[:, -1]])
+    heights, ridge = [], None
+    for distance in 2.0 ** np.arange(1, FLAT_DOUBLINGS + 1):
         found = evaluate(centre + distance * directions)
         heights.append(found.log_density - np.median(draws.log_density))
         if not (heavy := heights[-1] > -SLACK - (HEAVY_POWER + 1) * np.log(distance)).any():
-            return None
+            return ridge and (ridge, False)
         directions += np.where(heavy[:, None], found.gradients @ across @ across.T / distance, 0)
-    side = np.nanargmax(heights[-1])
-    power = (heights[-4][side] - heights[-1][side]) / np.log(DISTANCES[-1] / DISTANCES[-4]) - 1
-    step = directions[side] * (1, -1)[side]
-    shares = abs(step) / np.linalg.norm(root, axis=1)
-    return Ridge(np.flatnonzero(shares > 0.3 * shares.max()), centre, step, dual), float(power)
+        side = np.nanargmax(heights[-1])
+        if len(heights) == HEAVY_DOUBLINGS:
+            shares = abs(step := directions[side] * (1, -1)[side]) / np.linalg.norm(root, axis=1)
+            ridge = Ridge(np.flatnonzero(shares > 0.3 * shares.max()), centre, step, dual)
+        if ridge and not (heights[-4][side] - heights[-1][side]) / np.log(2**3) - 1 < flat_power:
+            return ridge, False
+    return ridge and (ridge, True)

@@ -55,18 +55,14 @@ class Forecast(NamedTuple):
 
     def calls_for_field(self, run: Run, fixed_cost: bool) -> bool:
         """Whether to look for one now."""
-        is_due = not run.priced or run.evaluations >= LOOK_AGAIN * max(
-            run.priced, LOOK_SECONDS / self.gradient_seconds
-        )
+        last = max(run.priced, LOOK_SECONDS / self.gradient_seconds)
+        is_due = not run.priced or run.evaluations >= LOOK_AGAIN * last
         least = FIELD_EVALUATIONS if fixed_cost else LEAST_EVALUATIONS
         return bool(is_due and self.evaluations > least and self.seconds > FIELD_SECONDS)
 
     def calls_for_flow(self, run: Run, size: int, is_last: bool) -> bool:
         """Whether to fit one now. More draws give a better one, so it waits until they have cost as much."""
         fit = FIT_SECONDS * size
-        is_due = run.evaluations >= max(
-            LOOK_AGAIN * run.flow_priced, (not is_last) * fit / self.gradient_seconds
-        )
-        return bool(
-            is_due and self.evaluations > LEAST_EVALUATIONS and self.seconds > FLOW_SECONDS + fit / FIT_SHARE
-        )
+        has_waited = is_last or run.evaluations * self.gradient_seconds >= fit
+        repays = self.evaluations > LEAST_EVALUATIONS and self.seconds > FLOW_SECONDS + fit / FIT_SHARE
+        return bool(has_waited and repays and run.evaluations >= LOOK_AGAIN * run.flow_priced)

@@ -1,4 +1,4 @@
-"""The states of a run's model at any points, through the program that evaluated its starts."""
+"""The states of a run's model at any points, through programs that are compiled already."""
 
 from functools import cached_property, partial
 from typing import Any
@@ -64,10 +64,8 @@ class MappedEvaluator(Evaluator):
 
     def __init__(self, engine: Engine, kernel: Kernel, init: PyTree) -> None:
         super().__init__(engine, kernel, init)
-        self._engine, plain = (
-            engine,
-            HMC(kernel.log_density, args=kernel.args, constraints=kernel.constraints),
-        )
+        self._engine = engine
+        plain = HMC(kernel.log_density, args=kernel.args, constraints=kernel.constraints)
         blank = blank_states(plain, init, engine.layout, self._version)
         self.blank, self._like = blank._replace(unconstrained=blank.free), zeros(free_shapes(plain, init))
 

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.scipy import stats as jstats
 from scipy import stats
 
 import jaxmc
@@ -57,6 +58,14 @@ def test_an_improper_tail_along_no_axis_is_named():
         lambda x: normal(x[0] - 2 * x[1]) + normal(x[2]) - jnp.log1p(x[:2].sum() ** 2) / 2, np.zeros(3)
     )
     assert kinds[0] == "improper" and "along x[0], x[1]." in result.problems[0]
+
+
+def test_a_slanting_plateau_of_no_mass_that_a_vague_prior_ends_is_proper():
+    def log_density(x):
+        along = x[0] + x[1]
+        return normal(x[0] - x[1]) + jnp.logaddexp(jstats.t.logpdf(along, 5), -30) + normal(along / 1e6)
+
+    assert sample(log_density, np.zeros(2)).converged
 
 
 def test_a_ridge_has_its_inverse_and_its_jacobian():
