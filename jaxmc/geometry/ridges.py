@@ -39,12 +39,13 @@ def follow(draws: Points, evaluate: Evaluate, flat_power: float) -> tuple[Ridge,
     root, dual = whitening.root @ vectors, whitening.inverse @ vectors[:, -1]
     centre = draws.points.mean(0) + root[:, -1] * (np.median(along := draws.points @ dual) - along.mean())
     across, directions = root[:, :-1], np.array([root[:, -1], -root[:, -1]])
-    heights, ridge = [], None
+    heights: list[np.ndarray] = []
+    ridge: Ridge | None = None
     for distance in 2.0 ** np.arange(1, FLAT_DOUBLINGS + 1):
         found = evaluate(centre + distance * directions)
         heights.append(found.log_density - np.median(draws.log_density))
         if not (heavy := heights[-1] > -SLACK - (HEAVY_POWER + 1) * np.log(distance)).any():
-            return ridge and (ridge, False)
+            return None if ridge is None else (ridge, False)
         directions += np.where(heavy[:, None], found.gradients @ across @ across.T / distance, 0)
         side = np.nanargmax(heights[-1])
         if len(heights) == HEAVY_DOUBLINGS:
@@ -52,4 +53,4 @@ def follow(draws: Points, evaluate: Evaluate, flat_power: float) -> tuple[Ridge,
             ridge = Ridge(np.flatnonzero(shares > 0.3 * shares.max()), centre, step, dual)
         if ridge and not (heights[-4][side] - heights[-1][side]) / np.log(2**3) - 1 < flat_power:
             return ridge, False
-    return ridge and (ridge, True)
+    return None if ridge is None else (ridge, True)
