@@ -28,7 +28,7 @@ def integrate(
     The map is reversible and keeps volume for any sizes `kick` and `drift`. The usual ones, for a step h,
     are h / 2 and h. Dynamics other than Newton's give their own `push` by an impulse, and `velocity`.
     """
-    metric, apply = kernel.metric, kernel.metric.applier()
+    metric = kernel.metric
     point, unravel = ravel_pytree(state.free)
     kick, drift = jnp.asarray(kick, point.dtype), jnp.asarray(drift, point.dtype)
 
@@ -36,7 +36,7 @@ def integrate(
         point, momentum, _, gradient = carry
         # The kick that ends one step and the kick that begins the next are one.
         momentum = push(momentum, jnp.where(index == 0, kick, 2 * kick) * metric.transpose(gradient))
-        point += drift * apply(velocity(momentum))
+        point += drift * metric.apply(velocity(momentum))
         log_density, gradient = kernel.value_and_gradient(unravel(point))
         return point, momentum, log_density, ravel_pytree(gradient)[0]
 

@@ -5,8 +5,6 @@ rounding in A can cost efficiency but not exactness.
 A acts on the unconstrained position, flattened by `ravel_pytree`.
 """
 
-from collections.abc import Callable
-from functools import partial
 from typing import Any, Self
 
 import jax
@@ -32,10 +30,6 @@ class Metric(Module):
     def transpose(self, vector: jax.Array) -> jax.Array:
         """A.T @ vector: carries a gradient to the whitened coordinates."""
         return self.apply(vector)
-
-    def applier(self) -> Callable[[jax.Array], jax.Array]:
-        """`apply`, for a loop. XLA would transpose a matrix again in each pass."""
-        return self.apply
 
     def inverse(self) -> "Metric":
         """The metric whose `transpose` undoes this one's `apply`."""
@@ -139,10 +133,7 @@ class DenseMetric(Metric):
             raise ValueError("covariance must be a square, positive definite matrix.") from error
 
     def apply(self, vector: jax.Array) -> jax.Array:
-        return self.applier()(vector)
-
-    def applier(self) -> Callable[[jax.Array], jax.Array]:
-        return partial(_times, matrix=self.factor.T)
+        return _times(vector, self.factor.T)
 
     def transpose(self, vector: jax.Array) -> jax.Array:
         return _times(vector, self.factor)

@@ -9,6 +9,7 @@ from jaxmc.core.composite import with_target
 from jaxmc.core.kernel import Kernel
 from jaxmc.core.state import State
 from jaxmc.core.tracing import Trial
+from jaxmc.kernels.field import Field
 from jaxmc.results.verdict import UNCHECKED, Evidence, broken_gradients
 from jaxmc.sampling import fallbacks
 from jaxmc.sampling.engine import ENDED, SAMPLING, WARMING, Run
@@ -17,7 +18,6 @@ from jaxmc.sampling.request import Request, Resources
 from jaxmc.sampling.result import Result
 from jaxmc.sampling.stopping import Sampling
 from jaxmc.sampling.tuning import Tuning
-from jaxmc.sampling.warming import has_field
 
 RETRIES = 4
 """How often draws that show the step to be too large are counted as more warm-up, and the step is cut."""
@@ -29,7 +29,7 @@ class Attempt:
     def __init__(self, request: Request, resources: Resources, tried: Trial) -> None:
         self.request, self._resources = request, resources
         resources.progress.compiling(request.notes[-1] if request.notes else "")
-        self._tuning = (FieldTuning if has_field(request) else Tuning)(request, resources, tried)
+        self._tuning = (FieldTuning if request.carried_into(Field) else Tuning)(request, resources, tried)
         self._engine, self.can_change = self._tuning.engine, self._tuning.can_change
         self._final: Result | None = None
         self._now: tuple[Run, Sampling | None] = self._tuning.first, None

@@ -1,7 +1,5 @@
 """Carry the chains into the coordinates of a `Flow`, or of a better one."""
 
-from typing import Any
-
 from jaxmc.adapt.base import Window
 from jaxmc.adapt.controller import Moments
 from jaxmc.base.arrays import flatten_chains
@@ -10,7 +8,6 @@ from jaxmc.diagnostics.names import Names
 from jaxmc.geometry import flow
 from jaxmc.kernels.flow import Flow
 from jaxmc.kernels.hmc import HMC
-from jaxmc.kernels.standardised import StandardisedHMC
 from jaxmc.sampling import fallbacks
 from jaxmc.sampling.request import Request
 
@@ -21,29 +18,22 @@ OUTGROWN = 1.25
 """Chains may spread far further under a flow than they could before. It is fitted again at this factor."""
 
 
-def flow_of(request: Request) -> Flow | None:
-    """The one that its chains were carried into."""
-    kernel: Any = request.kernel
-    is_mapped = type(kernel) is StandardisedHMC and request.starts is not None
-    return kernel.hierarchy if is_mapped and isinstance(kernel.hierarchy, Flow) else None
-
-
 def may_flow(request: Request, size: int) -> bool:
     """Whether its kernel may be replaced by one with a new flow."""
-    is_ours = (request.automatic and type(request.kernel) is HMC) or flow_of(request) is not None
+    is_ours = (request.automatic and type(request.kernel) is HMC) or request.carried_into(Flow) is not None
     return is_ours and request.is_warm and request.flows > 0 and size <= MOST_COORDINATES
 
 
 def is_outgrown(request: Request, moments: Moments) -> bool:
     """Whether it has a flow whose parents have left the draws that it was fitted to."""
-    if (old := flow_of(request)) is None:
+    if (old := request.carried_into(Flow)) is None:
         return False
     return bool((moments.variance + moments.mean**2)[old.parents].max() > OUTGROWN**2)
 
 
 def remedies(request: Request, window: Window, states: State) -> list[fallbacks.Remedy]:
     """A flow that is far better than the coordinates of these draws, if there is one, and the way back."""
-    if (found := flow.fit(*window[:2], old := flow_of(request))) is None:
+    if (found := flow.fit(*window[:2], old := request.carried_into(Flow))) is None:
         return []
     chains = flatten_chains(states.free).astype(float)
     starts = found.backward(None, chains if old is None else old.forward(None, chains)[0])

@@ -16,6 +16,7 @@ from jaxmc.base.version import VERSION
 from jaxmc.core.composite import with_target
 from jaxmc.core.kernel import Kernel
 from jaxmc.core.tracing import Trial
+from jaxmc.kernels.standardised import Hierarchy, StandardisedHMC
 from jaxmc.sampling.backend import Backend
 from jaxmc.sampling.prior import Prior
 from jaxmc.sampling.progress import Progress
@@ -66,6 +67,12 @@ class Request(NamedTuple):
     def is_warm(self) -> bool:
         """Whether warm-up may be long enough for trouble to be the target's fault."""
         return self.num_warmup is None or self.num_warmup >= LEAST_WARMUP
+
+    def carried_into[H: Hierarchy](self, kind: type[H]) -> H | None:
+        """The map of this kind that an earlier kernel's chains were carried into. It may be fitted again."""
+        kernel: Any = self.kernel
+        is_carried = type(kernel) is StandardisedHMC and self.starts is not None
+        return kernel.hierarchy if is_carried and isinstance(kernel.hierarchy, kind) else None
 
     def noting(self, note: str, **changes: Any) -> "Request":
         """A changed request, with the reason."""

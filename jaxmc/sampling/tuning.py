@@ -9,6 +9,7 @@ from jaxmc.adapt.controller import Course
 from jaxmc.base.arrays import flatten_chains
 from jaxmc.core.kernel import Kernel
 from jaxmc.core.state import State
+from jaxmc.kernels.flow import Flow
 from jaxmc.kernels.hmc import HMC
 from jaxmc.kernels.standardised import StandardisedHMC
 from jaxmc.sampling import auditing, fallbacks, flowing, scouts
@@ -134,7 +135,7 @@ class Tuning(Warming):
             self.moves, *backend.fetch(backend.call(fallbacks.strain, warmup.history, course.length))
         )
         if not request.automatic:  # A map that leaves trajectories long does not repay its cost.
-            is_costly = isinstance(self.moves, StandardisedHMC) and not flowing.flow_of(request)
+            is_costly = isinstance(self.moves, StandardisedHMC) and not request.carried_into(Flow)
             is_futile = "long" in signs and is_costly and self.can_change()
             return run._replace(stage=ABANDONED, remedies=()) if is_futile else run
         if not slow and signs <= set(run.examined):

@@ -193,14 +193,6 @@ class Warming:
         return bool(course.age >= (FIRST_LOOK if course.arrived else LOOK_WHILE_CLIMBING))
 
 
-def has_field(request: Request) -> bool:
-    """Whether its chains were carried into a `Field`, which warm-up may fit again."""
-    kernel: Any = request.kernel
-    return (
-        type(kernel) is StandardisedHMC and isinstance(kernel.hierarchy, Field) and request.starts is not None
-    )
-
-
 def sized(request: Request, free: Any) -> Kernel:
     """The request's kernel, with the defaults that suit its position, unless it is to be used as given."""
     kernel = request.kernel
@@ -223,7 +215,7 @@ def schedule_for(
         most,
         num_steps=np.int32(steps),
         planned=np.float64(planned),
-        may_grow=not has_field(request),
+        may_grow=not request.carried_into(Field),
         target_acceptance=request.target_acceptance,
     )
 
